@@ -1,0 +1,99 @@
+"""`manifest.json`: what an artifact holds, and how to call it."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from api_schemas.diagnostics import Diagnostic
+from api_schemas.mesh import Mesh
+
+FORMAT_VERSION = 1
+
+Size = int | str
+"""A number, or an integer expression in Python's syntax (+, -, *, //, %, min, max) over a function's symbols."""
+
+POSITION = "_position"
+"""The symbol that stands for a device's row-major position in its mesh."""
+
+
+class Shard(BaseModel):
+    """The block of a split tensor that one device holds."""
+
+    offset: list[Size]
+    shape: list[Size]
+
+
+class ValueInfo(BaseModel):
+    """A parameter or a result. Its shape is the whole tensor's, whatever the mesh."""
+
+    name: str
+    kind: Literal["tensor", "shape", "scalar", "tuple", "cache"]
+    shape: list[Size] | None = None
+    dtype: str | None = None
+    fields: list["ValueInfo"] | None = None
+    weight: bool = False
+    shard: Shard | None = Field(default=None, description="Absent where each device holds the whole.")
+
+
+class CollectiveInfo(BaseModel):
+    kind: Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "scatter", "send"]
+    mesh: int
+    mesh_axes: list[int]
+    bytes: Size = Field(description="The size of the result on the first device.")
+    line: int | None
+    cause: str
+
+
+class KernelInfo(BaseModel):
+    name: str
+    schedule: str
+    ops: list[str]
+    lines: list[int] = Field(description="The source lines of the ops.")
+    declined: dict[str, str] = Field(description="Why each schedule rule before the one used did not apply.")
+    unfused: dict[str, str] = Field(description="Why each op that feeds this kernel is not part of it.")
+
+
+class BufferInfo(BaseModel):
+    """A buffer of the native calling convention that is neither a parameter nor a result."""
+
+    name: str
+    shape: list[Size]
+    dtype: str
+
+
+class NativeInfo(BaseModel):
+    """How to call a function in `model.so`.
+
+    Each rank's table of buffers holds, in this order: the tensor, scalar and cache parameters with tuples
+    flattened, `constants`, `prepared`, and the results with tuples flattened.
+    """
+
+    run: str = Field(description="The entry point that computes the results.")
+    prepare: str | None = Field(description="The entry point that fills `prepared` from the weights and constants.")
+    symbols: list[str] = Field(description="The order of the table of sizes.")
+    constants: list[str] = Field(description="Keys of `weights.safetensors`.")
+    prepared: list[BufferInfo]
+    read_by_run: list[int] = Field(description="The slots of parameters and constants that `run` itself reads.")
+
+
+class FunctionInfo(BaseModel):
+    params: list[ValueInfo]
+    results: list[ValueInfo]
+    returns_tuple: bool
+    mesh: int | None = Field(description="The index of the mesh that the function runs on; none for one device.")
+    placements: dict[str, str]
+    collectives: list[CollectiveInfo]
+    kernels: list[KernelInfo] = Field(description="The launches of one call.")
+    bind_kernels: list[KernelInfo] = Field(description="Work on weights alone, done once in `bind`.")
+    workspace_bytes: Size
+    native: NativeInfo
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    compiler: str = Field(description="The fingerprint of the compiler that made the artifact.")
+    target: str
+    files: dict[str, str] = Field(description='File name -> "sha256:<hex>".')
+    meshes: list[Mesh]
+    functions: dict[str, FunctionInfo]
+    warnings: list[Diagnostic]

@@ -1,0 +1,17 @@
+"""Options of one compile."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt
+
+
+class CompileOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    shapes: dict[str, tuple[Annotated[StrictInt, Field(ge=0)], ...]] = Field(
+        default={}, description="Parameter name -> the shape to pin it to."
+    )
+    weights: tuple[str, ...] = Field(
+        default=(), description="Names or globs of parameters that are weights, besides those after `num_input`."
+    )
+    cutlass: bool = Field(default=True, description="Whether CUDA targets may use CUTLASS; CPU targets ignore it.")
