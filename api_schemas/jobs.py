@@ -1,0 +1,107 @@
+"""What a client asks the service for, and what the service says about it."""
+
+import hashlib
+from datetime import datetime
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+
+from api_schemas.diagnostics import Diagnostic
+from api_schemas.mesh import MeshConfig
+from api_schemas.options import CompileOptions
+
+DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}$"
+
+Digest = Annotated[str, StringConstraints(pattern=DIGEST_PATTERN)]
+LabelKey = Annotated[str, StringConstraints(min_length=1, max_length=64, pattern=r"^[^=]+$")]
+ShortText = Annotated[str, StringConstraints(max_length=256)]
+JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+
+def digest_of(data: bytes) -> str:
+    return "sha256:" + hashlib.sha256(data).hexdigest()
+
+
+class ModuleSource(BaseModel):
+    """A module's text, or the digest of a module that was uploaded as a blob."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    text: str | None = None
+    blob: Digest | None = None
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        if (self.text is None) == (self.blob is None):
+            raise ValueError('give exactly one of "text" and "blob"')
+        return self
+
+
+class JobRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    module: ModuleSource
+    mesh: MeshConfig | None = Field(default=None, description='A mesh config, or shorthand such as "2" or "2x2".')
+    target: ShortText | None = Field(default=None, description="Left out, or plain `cpu`: the server's default.")
+    options: CompileOptions | None = None
+    name: ShortText | None = None
+    labels: dict[LabelKey, ShortText] = Field(default={}, max_length=32)
+
+
+class BuildSpec(BaseModel):
+    """All that decides an artifact's bytes, besides the compiler itself."""
+
+    module: Digest
+    mesh: MeshConfig | None
+    target: str
+    options: CompileOptions
+
+
+class BlobInfo(BaseModel):
+    digest: Digest
+    size: int = Field(description="In bytes.")
+
+
+class StageTiming(BaseModel):
+    name: str
+    seconds: float
+
+
+class Job(BuildSpec):
+    """One accepted request."""
+
+    id: str
+    name: str | None
+    labels: dict[str, str]
+    state: JobState
+    cached: bool = Field(description="Whether the artifact was there already when the request came.")
+    build: str = Field(description="The run of the compiler that answers this job. Identical requests share one.")
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    stages: list[StageTiming] = Field(description="The stages of the build that have ended, in order.")
+    diagnostics: list[Diagnostic] = Field(description="The errors of a failed job, or the warnings of one that is not.")
+    artifact: BlobInfo | None
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in ("queued", "running")
+
+
+class JobPage(BaseModel):
+    jobs: list[Job]
+    next_cursor: str | None = Field(description="Pass it as `cursor` for the next page; null on the last.")
+
+
+class TargetList(BaseModel):
+    targets: list[str]
+    default: str = Field(description="What plain `cpu` means on this server.")
+
+
+class WorkerInfo(BaseModel):
+    name: str = Field(description="host#pid")
+    last_seen: datetime
+
+
+class WorkerList(BaseModel):
+    workers: list[WorkerInfo]

@@ -1,0 +1,17 @@
+"""What the store raises, besides redis-py's own errors."""
+
+
+class StoreError(Exception):
+    """The store cannot be started or opened. The message is fit to show to the operator."""
+
+
+class StoreUnreachable(StoreError):
+    """Redis does not answer, or does not let us in."""
+
+
+class MissingBlob(LookupError):
+    """No blob has this digest."""
+
+
+class DamagedBlob(ValueError):
+    """Bytes do not have the digest that they go by."""

@@ -1,0 +1,63 @@
+"""The queue of builds: pydocket on Redis streams. No other file knows of pydocket.
+
+A message holds only a build's id. The record of the build is the truth, so whatever the queue loses can be put back.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from datetime import timedelta
+
+from docket import Docket, Worker
+
+from api_schemas.jobs import WorkerInfo
+from store import keys
+
+_REDELIVERY = timedelta(seconds=10)
+_MOST_CONCURRENT_ADDS = 32
+
+
+class Queue:
+    def __init__(self, docket: Docket) -> None:
+        self._docket = docket
+        self._handle: Callable[[str], Awaitable[None]] | None = None
+        self._adding = asyncio.Semaphore(_MOST_CONCURRENT_ADDS)  # a burst must not exhaust pydocket's connections
+
+        async def build(build_id: str) -> None:
+            assert self._handle, "only `consume` runs tasks"
+            await self._handle(build_id)
+
+        docket.register(build)
+
+    async def add(self, build_id: str) -> None:
+        """Queue a build, unless it is queued or running already."""
+        async with self._adding:
+            await self._docket.add("build", key=build_id)(build_id)
+
+    async def consume(self, worker_name: str, handle: Callable[[str], Awaitable[None]]) -> None:
+        """Pass queued builds to `handle`, one at a time, through any outage of Redis.
+
+        Cancelled once, this lets the build in hand finish. Cancelled again, it hands that build back to the queue.
+        """
+        self._handle = handle
+        async with Worker(
+            self._docket,
+            name=worker_name,
+            concurrency=1,
+            redelivery_timeout=_REDELIVERY,
+            reconnection_delay=timedelta(seconds=1),
+            scheduling_resolution=timedelta(seconds=5),  # nothing is ever scheduled for later
+            schedule_automatic_tasks=False,
+        ) as worker:
+            await worker.run_forever()
+
+    async def workers(self) -> list[WorkerInfo]:
+        """The workers that have sent a heartbeat in the last few seconds."""
+        alive = sorted(await self._docket.workers(), key=lambda worker: worker.name)
+        return [WorkerInfo(name=worker.name, last_seen=worker.last_seen) for worker in alive]
+
+
+@asynccontextmanager
+async def open_queue(url: str) -> AsyncIterator[Queue]:
+    async with Docket(name=keys.QUEUE, url=url, execution_ttl=timedelta(0)) as docket:
+        yield Queue(docket)
