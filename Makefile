@@ -1,0 +1,54 @@
+# Every target installs what it needs into .venv first. PYTHON names the interpreter to make that from.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
+
+.PHONY: demo serve test lint bench bench-service lock
+
+demo: .venv/has-base
+	$(BIN)/python examples/demo.py
+
+serve: .venv/has-base
+	$(BIN)/shardforge serve $(ARGS)
+
+test: .venv/has-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/has-dev .venv/has-peers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/has-peers
+	$(BIN)/python -m benchmarks.race $(ARGS)
+
+bench-service: .venv/has-base
+	$(BIN)/python -m benchmarks.service $(ARGS)
+
+# After a change to pyproject.toml's dependencies. ARGS=--upgrade moves every pin to its newest version.
+lock: .venv/has-dev
+	$(COMPILE) $(ARGS) -o requirements/base.txt
+	$(COMPILE) $(ARGS) --group dev -c requirements/base.txt -o requirements/dev.txt
+	$(COMPILE) $(ARGS) --group peers -c requirements/dev.txt -o requirements/peers.txt
+
+.venv/has-base: requirements/base.txt pyproject.toml | .venv/has-pip
+	@echo "Installing Shardforge and its dependencies into .venv ..."
+	$(PIP) -r requirements/base.txt
+	$(PIP) --no-deps --editable .
+	@touch $@
+
+.venv/has-dev .venv/has-peers: .venv/has-%: requirements/%.txt | .venv/has-base
+	$(PIP) -r $<
+	@touch $@
+
+# Debian and Ubuntu ship Python without ensurepip; a pip outside can then fill the environment.
+.venv/has-pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "error: Shardforge needs Python 3.11 or later; name one, as in: make PYTHON=python3.12" >&2; exit 1; }
+	@test -x $(BIN)/python || $(PYTHON) -m venv --without-pip .venv
+	@$(BIN)/python -m pip --version >/dev/null 2>&1 || $(BIN)/python -m ensurepip >/dev/null 2>&1 || \
+		$(PYTHON) -m pip --python $(BIN)/python install --quiet pip 2>/dev/null || \
+		{ echo "error: this Python has neither ensurepip nor pip; on Debian or Ubuntu: apt install python3-venv" >&2; exit 1; }
+	@touch $@
