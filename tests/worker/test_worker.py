@@ -1,0 +1,84 @@
+"""`shardforge worker` as a process of its own, reaching the service's Redis over TCP."""
+
+import os
+import signal
+import socket
+import stat
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+from redis import AuthenticationError, Redis
+
+from store import keys
+from tests.service import modules
+from tests.service.processes import descendants, eventually, is_alive
+
+WORKER = [sys.executable, "-m", "shardforge", "worker"]
+
+
+@pytest.fixture
+def farm(start_service):
+    """A service without workers: its client, its Redis's URL, and a function that adds a worker."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    service, client = start_service("--workers=0", f"--redis-listen=127.0.0.1:{port}")
+    url = (service.data_dir / "redis-url").read_text().strip()
+
+    assert stat.S_IMODE((service.data_dir / "redis-url").stat().st_mode) == 0o600
+    with pytest.raises(AuthenticationError):
+        Redis("127.0.0.1", port, retry=None).ping()
+
+    with ExitStack() as stack:
+
+        def add_worker(**environment):
+            command = [*WORKER, "--redis-url", url]
+            worker = subprocess.Popen(command, env=os.environ | environment, stderr=subprocess.PIPE, text=True)
+            stack.enter_context(worker)
+            stack.callback(worker.kill)
+            return worker
+
+        yield client, url, add_worker
+
+
+def test_a_remote_worker_takes_jobs_and_finishes_the_one_in_hand_when_stopped(farm):
+    client, url, add_worker = farm
+    check = [*WORKER, "--check", "--redis-url", url]
+    assert subprocess.run(check, capture_output=True).returncode == 3
+    worker = add_worker(SHARDFORGE_DRAIN_SECONDS="100")
+    assert client.compile(modules.fresh()).info.target
+    assert subprocess.run(check).returncode == 0
+
+    job = client.submit(modules.slow())
+    eventually(lambda: client.job(job).state != "queued")
+    worker.terminate()
+    log = worker.communicate()[1]
+    assert (worker.returncode, client.job(job).state) == (0, "succeeded")
+    assert url.rpartition("@")[2] in log
+    assert url.rpartition("@")[0] not in log
+
+
+def test_the_job_of_a_killed_worker_goes_to_another(farm):
+    client, url, add_worker = farm
+    first = add_worker()
+    job = client.submit(modules.slow())
+    eventually(lambda: client.job(job).stages)
+    family = descendants(first.pid)
+    first.kill()
+    add_worker()
+    eventually(lambda: not any(map(is_alive, family)))
+    assert client.wait(job, timeout=100).state == "succeeded"
+    assert Redis.from_url(url).hget(keys.build(job.build), "attempts") == b"2"
+
+
+def test_a_second_signal_hands_the_job_back_and_attempts_are_capped(farm):
+    client, _, add_worker = farm
+    first = add_worker(SHARDFORGE_DRAIN_SECONDS="1000")
+    job = client.submit(modules.endless())
+    eventually(lambda: client.job(job).state == "running")
+    add_worker(SHARDFORGE_MAX_ATTEMPTS="1")
+    first.send_signal(signal.SIGINT)
+    first.send_signal(signal.SIGTERM)
+    assert first.wait(60) == 0
+    assert "given up after attempt 1" in client.wait(job, timeout=60).diagnostics[0].message

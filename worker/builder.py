@@ -1,0 +1,65 @@
+"""Takes one build from its record to its published result."""
+
+import logging
+import time
+from contextlib import suppress
+
+from redis import RedisError
+
+from api_schemas.jobs import StageTiming
+from store.builds import Attempt
+from store.connection import Store
+from store.errors import DamagedBlob, MissingBlob
+from worker import failures
+from worker.messages import Outcome, StageEnded, Task
+from worker.sandbox import Sandbox
+
+logger = logging.getLogger(__name__)
+
+
+class Builder:
+    def __init__(self, name: str, store: Store, sandbox: Sandbox, max_attempts: int) -> None:
+        self._name = name
+        self._store = store
+        self._sandbox = sandbox
+        self._max_attempts = max_attempts
+
+    async def build(self, build_id: str) -> None:
+        """If Redis or the worker is lost on the way, the build stays open, and is delivered again."""
+        try:
+            await self._attempt(build_id)
+        except RedisError as error:
+            logger.warning("build %s is left for another attempt: %s", build_id, error)
+
+    async def _attempt(self, build_id: str) -> None:
+        if (attempt := await self._store.builds.start(build_id, self._name)) is None:
+            return
+        started = time.monotonic()
+        compiler = attempt.compiler
+        if attempt.number > self._max_attempts:
+            outcome = Outcome(None, [failures.too_many_attempts(self._max_attempts)])
+        else:
+            compiler = await self._sandbox.ready()
+            outcome = await self._compile(attempt)
+        artifact = None if outcome.artifact is None else await self._store.blobs.put(outcome.artifact)
+        await self._store.builds.finish(attempt, compiler, artifact, outcome.diagnostics)
+
+        result = "succeeded" if artifact else f"failed ({outcome.diagnostics[0].message[:200]!r})"
+        logger.info("build %s %s in %.0f ms", build_id, result, 1000 * (time.monotonic() - started))
+        if compiler != attempt.compiler:
+            logger.warning("build %s is not cached: the API runs another version of the compiler", build_id)
+
+    async def _compile(self, attempt: Attempt) -> Outcome:
+        try:
+            source = await self._store.blobs.get(attempt.spec.module)
+        except (MissingBlob, DamagedBlob):
+            await self._store.blobs.delete(attempt.spec.module)
+            return Outcome(None, [failures.module_lost()])
+        stages: list[StageTiming] = []
+
+        async def on_stage(stage: StageEnded) -> None:
+            stages.append(stage.timing)
+            with suppress(RedisError):  # Redis may well be back by the time that the result is ready
+                await self._store.builds.progress(attempt, stages, stage.dump)
+
+        return await self._sandbox.compile(Task(source, attempt.spec), on_stage)

@@ -1,0 +1,105 @@
+"""The process that compiles: `python -m worker.child MEMORY_BYTES DUMP_BYTES`, with messages on stdin and stdout.
+
+It warms up once and then serves task after task, so no job waits for LLVM to start. The compiler keeps no state
+between modules; a child whose memory has grown, or that has met a bug, asks to be replaced.
+"""
+
+import io
+import os
+import resource
+import sys
+import traceback
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+from compiler.fingerprint import fingerprint
+from compiler.pipeline import StageReport, compile_module, warm_up
+
+from api_schemas.diagnostics import CompileError, Diagnostic
+from api_schemas.jobs import StageTiming
+from api_schemas.manifest import Manifest
+from api_schemas.problems import internal_error
+from worker import messages
+from worker.failures import OUT_OF_MEMORY_STATUS, out_of_memory
+from worker.messages import Outcome, Ready, StageEnded, Task
+
+_SPENT_AT_SHARE_OF_MEMORY = 1 / 8
+
+
+def main(memory_bytes: int, dump_bytes: int) -> None:
+    # Keep the real stdout for messages: a stray print, from Python or from LLVM, goes to the log instead.
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    def reply(message: Ready | StageEnded | Outcome) -> None:
+        messages.send(replies, message)
+        replies.flush()
+
+    def observe(report: StageReport) -> None:
+        reply(StageEnded(StageTiming(name=report.name, seconds=report.seconds), _capped_dump(report, dump_bytes)))
+
+    warm_up()
+    ready = Ready(fingerprint())
+    warm_size = _address_space()
+    _limit_address_space(warm_size + memory_bytes)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    reply(ready)
+    while isinstance(task := messages.receive(sys.stdin.buffer), Task):
+        outcome = _compile(task, observe, memory_bytes)
+        grown = _address_space() - warm_size > memory_bytes * _SPENT_AT_SHARE_OF_MEMORY
+        reply(Outcome(outcome.artifact, outcome.diagnostics, spent=outcome.spent or grown))
+
+
+def _compile(task: Task, observe: Callable[[StageReport], None], memory_bytes: int) -> Outcome:
+    spec = task.spec
+    try:
+        artifact = compile_module(
+            task.source, mesh=spec.mesh, target=spec.target, options=spec.options, observer=observe
+        )
+        return Outcome(artifact, _warnings(artifact))
+    except CompileError as error:
+        return Outcome(None, error.diagnostics)
+    except MemoryError:
+        return Outcome(None, [out_of_memory(memory_bytes)], spent=True)
+    except Exception as error:
+        traceback.print_exc()
+        return Outcome(None, [internal_error(error)], spent=True)
+
+
+def _warnings(artifact: bytes) -> list[Diagnostic]:
+    with zipfile.ZipFile(io.BytesIO(artifact)) as archive:
+        return Manifest.model_validate_json(archive.read("manifest.json")).warnings
+
+
+def _capped_dump(report: StageReport, most_bytes: int) -> str:
+    """The IR after a stage. It is only an aid, so no trouble with it fails the job."""
+    if most_bytes == 0:
+        return "[this worker keeps no IR: SHARDFORGE_MAX_DUMP_SIZE is 0]\n"
+    try:
+        data = report.dump().encode(errors="replace")
+    except Exception as error:
+        traceback.print_exc()
+        return f"[the IR could not be printed: {type(error).__name__}]\n"
+    if len(data) <= most_bytes:
+        return data.decode()
+    note = f"\n[cut at {most_bytes} of {len(data)} bytes: SHARDFORGE_MAX_DUMP_SIZE]\n"
+    return data[:most_bytes].decode(errors="ignore") + note
+
+
+def _address_space() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+
+
+def _limit_address_space(most_bytes: int) -> None:
+    _, ceiling = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(
+        resource.RLIMIT_AS, (most_bytes if ceiling == resource.RLIM_INFINITY else min(most_bytes, ceiling), ceiling)
+    )
+
+
+if __name__ == "__main__":
+    try:
+        main(*map(int, sys.argv[1:]))
+    except MemoryError:
+        os._exit(OUT_OF_MEMORY_STATUS)

@@ -1,0 +1,62 @@
+"""A worker's life: warm up, take builds until told to stop, drain."""
+
+import asyncio
+import logging
+import os
+import socket
+from contextlib import aclosing, suppress
+
+from redis import RedisError
+
+from store.connection import Store, open_store, without_secrets
+from worker.builder import Builder
+from worker.sandbox import Sandbox
+from worker.settings import WorkerSettings
+
+logger = logging.getLogger(__name__)
+
+_REQUEUE_EVERY_SECONDS = 5
+
+
+async def run_worker(redis_url: str, settings: WorkerSettings, stop: asyncio.Event, hurry: asyncio.Event) -> None:
+    """Work until `stop` is set. A compile in hand then has `drain_seconds` to end, or until `hurry` is set."""
+    name = f"{socket.gethostname()}#{os.getpid()}"
+    async with open_store(redis_url) as store, aclosing(Sandbox(settings)) as sandbox:
+
+        async def work() -> None:
+            await sandbox.ready()
+            logger.info("worker %s takes jobs from %s", name, without_secrets(redis_url))
+            await store.queue.consume(name, Builder(name, store, sandbox, settings.max_attempts).build)
+
+        working = asyncio.create_task(work())
+        requeueing = asyncio.create_task(_keep_requeueing(store))
+        try:
+            await _wait(working, stop, None)
+            working.cancel()
+            await _wait(working, hurry, settings.drain_seconds)
+            while working.cancel():  # again and again: one that comes before the drain has begun is absorbed
+                await asyncio.wait([working], timeout=0.5)
+            with suppress(asyncio.CancelledError):
+                working.result()
+        finally:
+            requeueing.cancel()
+
+
+async def is_working_here(redis_url: str) -> bool:
+    """Whether a worker on this host has sent a heartbeat lately."""
+    async with open_store(redis_url) as store:
+        return any(worker.name.startswith(f"{socket.gethostname()}#") for worker in await store.queue.workers())
+
+
+async def _keep_requeueing(store: Store) -> None:
+    while True:
+        with suppress(RedisError):  # the queue itself reports an outage
+            await store.requeue_stranded()
+        await asyncio.sleep(_REQUEUE_EVERY_SECONDS)
+
+
+async def _wait(task: asyncio.Task[None], event: asyncio.Event, seconds: float | None) -> None:
+    """Wait until the task is done, the event is set or time is up."""
+    is_set = asyncio.create_task(event.wait())
+    await asyncio.wait([task, is_set], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+    is_set.cancel()

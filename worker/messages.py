@@ -1,0 +1,60 @@
+"""What a worker and its child say to each other: pickles, each after its length.
+
+The child says Ready once. Then, for each Task, it sends any number of StageEnded and one Outcome.
+"""
+
+import asyncio
+import pickle
+from dataclasses import dataclass
+from typing import IO
+
+from api_schemas.diagnostics import Diagnostic
+from api_schemas.jobs import BuildSpec, StageTiming
+
+_LENGTH_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Ready:
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Task:
+    source: bytes
+    spec: BuildSpec
+
+
+@dataclass(frozen=True)
+class StageEnded:
+    timing: StageTiming
+    dump: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    artifact: bytes | None
+    diagnostics: list[Diagnostic]
+    spent: bool = False
+    """Whether the child should be replaced before the next task."""
+
+
+def send(stream: IO[bytes] | asyncio.StreamWriter, message: Ready | Task | StageEnded | Outcome) -> None:
+    data = pickle.dumps(message)
+    stream.write(len(data).to_bytes(_LENGTH_BYTES, "big"))
+    stream.write(data)
+
+
+def receive(stream: IO[bytes]) -> object:
+    """The next message, or None when the other side has closed the stream."""
+    length = int.from_bytes(stream.read(_LENGTH_BYTES), "big")
+    return pickle.loads(stream.read(length)) if length else None
+
+
+async def receive_async(stream: asyncio.StreamReader) -> object:
+    """The next message, or None when the other side has closed the stream."""
+    try:
+        length = int.from_bytes(await stream.readexactly(_LENGTH_BYTES), "big")
+        return pickle.loads(await stream.readexactly(length))
+    except asyncio.IncompleteReadError:
+        return None

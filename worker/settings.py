@@ -1,0 +1,14 @@
+"""A worker's limits, from SHARDFORGE_* variables."""
+
+from pydantic import ByteSize, Field
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+
+class WorkerSettings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="SHARDFORGE_", env_ignore_empty=True, frozen=True)
+
+    compile_seconds: float = Field(default=600, gt=0, allow_inf_nan=False)
+    compile_memory: ByteSize = Field(default=ByteSize(8 << 30), gt=0, lt=1 << 62)
+    max_dump_size: ByteSize = Field(default=ByteSize(4 << 20), ge=0)
+    max_attempts: int = Field(default=3, ge=1)
+    drain_seconds: float = Field(default=10, ge=0, allow_inf_nan=False)
