@@ -1,0 +1,70 @@
+"""Turns every error into `application/problem+json`."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from redis import RedisError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from api_schemas.diagnostics import CompileError, Diagnostic
+from api_schemas.problems import PROBLEM_MEDIA_TYPE, Problem
+
+logger = logging.getLogger(__name__)
+
+_MOST_FAULTS_TOLD = 20
+
+PROBLEM_RESPONSES: dict[int | str, dict[str, Any]] = {
+    "default": {
+        "description": "A problem",
+        "content": {PROBLEM_MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}},
+    }
+}
+
+
+def add_problem_handlers(app: FastAPI) -> None:
+    @app.exception_handler(HTTPException)
+    async def refused(request: Request, error: HTTPException) -> Response:
+        return _problem(error.status_code, error.detail, headers=error.headers)
+
+    @app.exception_handler(RequestValidationError)
+    async def malformed(request: Request, error: RequestValidationError) -> Response:
+        return _unprocessable([_field_fault(fault) for fault in error.errors()[:_MOST_FAULTS_TOLD]])
+
+    @app.exception_handler(CompileError)
+    async def impossible(request: Request, error: CompileError) -> Response:
+        return _unprocessable(error.diagnostics)
+
+    @app.exception_handler(ClientDisconnect)
+    async def abandoned(request: Request, error: ClientDisconnect) -> Response:
+        return _problem(400, "the request ended before its body did")
+
+    @app.exception_handler(RedisError)
+    async def unavailable(request: Request, error: RedisError) -> Response:
+        logger.warning("Redis failed a request: %s", error)
+        return _problem(503, "the service cannot use its Redis just now; try again", headers={"Retry-After": "1"})
+
+    @app.exception_handler(Exception)
+    async def broken(request: Request, error: Exception) -> Response:
+        return _problem(500, "this is a bug in Shardforge; the server's log has the details")
+
+
+def _field_fault(fault: Mapping[str, Any]) -> Diagnostic:
+    place = ".".join(str(part) for part in fault["loc"])[:200]
+    message = fault["msg"].removeprefix("Value error, ")[:400]
+    return Diagnostic(message=f"{place}: {message}" if place else message)
+
+
+def _unprocessable(diagnostics: Sequence[Diagnostic]) -> Response:
+    return _problem(422, "; ".join(diagnostic.message for diagnostic in diagnostics), diagnostics)
+
+
+def _problem(
+    status: int, detail: str, diagnostics: Sequence[Diagnostic] = (), headers: Mapping[str, str] | None = None
+) -> Response:
+    problem = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, diagnostics=list(diagnostics))
+    return Response(problem.model_dump_json(), status, headers, PROBLEM_MEDIA_TYPE)

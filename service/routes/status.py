@@ -1,0 +1,39 @@
+"""What the service can do, and whether it is well."""
+
+from fastapi import APIRouter, Request
+from fastapi.responses import RedirectResponse
+
+from api_schemas.jobs import TargetList, WorkerList
+from api_schemas.targets import TARGETS
+from service.context import context_of
+
+router = APIRouter(tags=["status"])
+
+
+@router.get("/v1/targets")
+async def list_targets(request: Request) -> TargetList:
+    return TargetList(targets=list(TARGETS), default=context_of(request).settings.default_target)
+
+
+@router.get("/v1/workers")
+async def list_workers(request: Request) -> WorkerList:
+    """The workers that are warm and have sent a heartbeat in the last ten seconds."""
+    return WorkerList(workers=await context_of(request).store.queue.workers())
+
+
+@router.get("/healthz")
+async def check_health() -> dict[str, str]:
+    """Answers while the process is alive."""
+    return {"status": "ok"}
+
+
+@router.get("/readyz")
+async def check_readiness(request: Request) -> dict[str, str]:
+    """200 if jobs can be accepted, 503 while Redis is away."""
+    await context_of(request).store.redis.ping()
+    return {"status": "ok"}
+
+
+@router.get("/", include_in_schema=False)
+async def home() -> RedirectResponse:
+    return RedirectResponse("/docs")

@@ -1,0 +1,106 @@
+"""What `shardforge serve` runs: Redis, workers and the API, started in that order and stopped in the reverse."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import uvicorn
+
+from service.app import create_app
+from service.listener import url_of
+from service.settings import ServiceSettings
+from service.supervisor import Supervised
+from store.connection import Store, open_store
+from store.local_redis import LocalRedis
+from store.tether import start_tethered
+
+logger = logging.getLogger(__name__)
+
+_REDIS_GRACE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Workers:
+    count: int
+    command: Sequence[str]
+    """Starts one worker, which finds its Redis in SHARDFORGE_REDIS_URL."""
+    grace_seconds: float
+
+
+async def run_service(
+    listener: socket.socket,
+    redis: LocalRedis | str,
+    workers: Workers,
+    settings: ServiceSettings,
+    stop: asyncio.Event,
+    hurry: asyncio.Event,
+) -> None:
+    """Serve until `stop` is set. Once `hurry` is set too, workers hand their compiles back unfinished."""
+    async with AsyncExitStack() as stack:
+        if isinstance(redis, LocalRedis):
+            await stack.enter_async_context(Supervised("Redis", redis.start, _REDIS_GRACE_SECONDS))
+            logger.info("%s keeps the data in %s", redis.program, redis.directory)
+            redis = redis.url
+        store = await stack.enter_async_context(open_store(redis))
+        await stack.enter_async_context(_running(workers, redis, hurry))
+        await _serve_api(listener, store, settings, stop)
+
+
+@asynccontextmanager
+async def _running(workers: Workers, redis_url: str, hurry: asyncio.Event) -> AsyncIterator[None]:
+    start = partial(start_tethered, workers.command, env=os.environ | {"SHARDFORGE_REDIS_URL": redis_url})
+    children: list[Supervised] = []
+
+    def ask_all_to_stop() -> None:
+        for child in children:
+            child.ask_to_stop()
+
+    async def ask_again_when_hurried() -> None:
+        await hurry.wait()
+        ask_all_to_stop()
+
+    async with AsyncExitStack() as stack:
+        stack.callback(asyncio.create_task(ask_again_when_hurried()).cancel)
+        for number in range(1, workers.count + 1):
+            children.append(
+                await stack.enter_async_context(Supervised(f"worker {number}", start, workers.grace_seconds))
+            )
+        stack.callback(ask_all_to_stop)  # so that they drain side by side
+        yield
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are the caller's business."""
+        yield
+
+
+async def _serve_api(listener: socket.socket, store: Store, settings: ServiceSettings, stop: asyncio.Event) -> None:
+    config = uvicorn.Config(
+        create_app(store, settings),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        timeout_keep_alive=75,  # longer than clients keep an idle connection, so that they are the ones to close it
+        timeout_graceful_shutdown=5,
+    )
+    server = _Uvicorn(config)
+
+    async def exit_when_stopped() -> None:
+        await stop.wait()
+        logger.info("stopping")
+        server.should_exit = True
+        await store.changes.close()  # held replies and event streams end now
+
+    watcher = asyncio.create_task(exit_when_stopped())
+    logger.info("serving on %s", url_of(listener))
+    try:
+        await server.serve(sockets=[listener])
+    finally:
+        watcher.cancel()

@@ -1,0 +1,96 @@
+"""Blobs, the status routes, and every way in which a request is refused."""
+
+import pytest
+
+from api_schemas.jobs import digest_of
+from api_schemas.targets import TARGETS
+from tests.service import modules
+from tests.service.fixtures import BLOB_LIMIT, REQUEST_LIMIT
+
+MODULE = {"module": {"text": "x"}}
+FILE = {"module": ("m.py", "x")}
+JSON = {"content-type": "application/json"}
+UNKNOWN = digest_of(b"never uploaded")
+
+
+def assert_problem(reply, status, words):
+    assert (reply.status_code, reply.headers["content-type"]) == (status, "application/problem+json")
+    assert reply.json()["status"] == status
+    assert words in reply.json()["detail"]
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [
+        ({"json": {}}, 422, "module: Field required"),
+        ({"json": []}, 422, "object"),
+        ({"json": {"module": {}}}, 422, "exactly one"),
+        ({"json": {"module": {"blob": "sha256:short"}}}, 422, "module.blob"),
+        ({"json": {"module": {"blob": UNKNOWN}}}, 422, "first PUT it"),
+        ({"json": MODULE | {"mesh": "two"}}, 422, "no mesh shape"),
+        ({"json": MODULE | {"mesh": "0"}}, 422, "mesh"),
+        ({"json": MODULE | {"target": "tpu"}}, 422, "no target 'tpu'"),
+        ({"json": MODULE | {"options": {"fast": True}}}, 422, "options.fast"),
+        ({"json": MODULE | {"traget": "cpu"}}, 422, "traget"),
+        ({"json": MODULE | {"name": "n" * 1000}}, 422, "name"),
+        ({"content": b"{", "headers": JSON}, 422, "Invalid JSON"),
+        ({"content": b"[" * 100_000, "headers": JSON}, 422, "Invalid JSON"),
+        ({"content": b'{"module": {"text": "\\ud800"}}', "headers": JSON}, 422, "Invalid JSON"),
+        ({"data": {"module": "x"}}, 415, "multipart/form-data"),
+        ({"files": {"mesh": (None, "2")}}, 422, "module: Field required"),
+        ({"files": FILE, "data": {"options": "{"}}, 422, "'options'"),
+        ({"files": FILE | {"name": ("n", b"\xff")}}, 422, "'name'"),
+        ({"files": [*FILE.items(), *FILE.items()]}, 422, "two fields"),
+        ({"content": b"junk", "headers": {"content-type": "multipart/form-data"}}, 400, "boundary"),
+        ({"content": b"junk", "headers": {"content-type": "multipart/form-data; boundary=b"}}, 400, "multipart"),
+    ],
+)
+def test_a_bad_submission_is_refused_with_its_fault(http, body, status, words):
+    assert_problem(http.post("/v1/jobs", **body), status, words)
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "words"),
+    [
+        *[(f"/v1/jobs/nope{rest}", 404, "no job 'nope'") for rest in ("", "/events", "/artifact", "/stages/parse")],
+        ("/v1/jobs/nope?wait=nan", 422, "wait"),
+        ("/v1/jobs?cursor=x", 422, "cursor"),
+        ("/v1/jobs?label=bare", 422, "label"),
+        ("/v1/jobs?state=done", 422, "state"),
+        ("/v2", 404, "Not Found"),
+    ],
+)
+def test_a_bad_query_is_refused_with_its_fault(http, path, status, words):
+    assert_problem(http.get(path), status, words)
+
+
+def test_a_body_over_the_limit_is_refused_whether_or_not_it_declares_its_length(http):
+    big = b" " * (REQUEST_LIMIT + 1)
+    for body in [{"content": big, "headers": JSON}, {"content": iter([big]), "headers": JSON}, {"files": {"m": big}}]:
+        assert_problem(http.post("/v1/jobs", **body), 413, "SHARDFORGE_MAX_REQUEST_SIZE")
+    big = bytes(BLOB_LIMIT + 1)
+    assert_problem(http.put(f"/v1/blobs/{digest_of(big)}", content=iter([big])), 413, "SHARDFORGE_MAX_BLOB_SIZE")
+    assert http.head(f"/v1/blobs/{digest_of(big)}").status_code == 404
+
+
+def test_a_blob_is_stored_only_under_its_own_digest(http):
+    data = modules.fresh().encode()
+    url = f"/v1/blobs/{digest_of(data)}"
+    assert_problem(http.put(url, content=data[1:]), 422, digest_of(data[1:]))
+    assert http.head(url).status_code == 404
+    assert http.put(url, content=data).status_code == 201
+    assert http.head(url).headers["content-length"] == str(len(data))
+
+
+def test_the_status_routes_answer(service, http):
+    service.wait_for_workers(1)
+    assert http.get("/healthz").json() == http.get("/readyz").json() == {"status": "ok"}
+    assert http.get("/v1/targets").json()["targets"] == list(TARGETS)
+    assert len(http.get("/v1/workers").json()["workers"]) == 1
+    assert "openapi.json" in http.get("/", follow_redirects=True).text
+
+
+def test_every_reference_in_the_openapi_schema_resolves(http):
+    reply = http.get("/openapi.json")
+    named = {part.partition('"')[0] for part in reply.text.split("#/components/schemas/")[1:]}
+    assert {"Job", "JobRequest", "MeshConfig", "Problem"} <= named <= set(reply.json()["components"]["schemas"])
