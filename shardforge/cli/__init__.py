@@ -1,0 +1,37 @@
+"""The `shardforge` command. Each command imports what is heavy only when it runs."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from shardforge.cli.compile import compile_command
+from shardforge.cli.inspect import inspect_command
+from shardforge.cli.run import run_command
+from shardforge.cli.serve import serve_command, worker_command
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
+)
+app.command("serve")(serve_command)
+app.command("worker")(worker_command)
+app.command("compile")(compile_command)
+app.command("run")(run_command)
+app.command("inspect")(inspect_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print("shardforge", version("shardforge"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show it.")] = False,
+) -> None:
+    """Compile tensor programs into sharded native binaries, here or on a service."""
+
+
+def main() -> None:
+    app(prog_name="shardforge")

@@ -1,0 +1,73 @@
+"""The two ways in which a command compiles a module: in this process, or on a server."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from api_schemas.diagnostics import CompileError, Diagnostic
+from api_schemas.jobs import Job, StageTiming
+from api_schemas.problems import internal_error
+from shardforge import compilation
+from shardforge.artifact import Artifact
+from shardforge.cli.exits import using_file
+from shardforge.cli.progress import ShowProgress
+from shardforge.client import Client
+from shardforge.compilation import Request
+
+if TYPE_CHECKING:
+    from compiler.pipeline import StageReport
+
+
+@dataclass
+class Result:
+    artifact: Artifact | None = None
+    diagnostics: list[Diagnostic] = field(default_factory=list)
+    stages: list[StageTiming] = field(default_factory=list)
+    job: Job | None = None
+
+
+def compile_here(request: Request, show: ShowProgress, dump_dir: Path | None) -> Result:
+    result = Result()
+    dumps: list[str] = []
+
+    def observe(report: "StageReport") -> None:
+        result.stages.append(StageTiming(name=report.name, seconds=report.seconds))
+        show("compiling", result.stages)
+        if dump_dir:
+            dumps.append(report.dump())
+
+    show("compiling", [])
+    try:
+        result.artifact = compilation.compile(
+            request.source, request.mesh, request.target, request.options, observer=observe
+        )
+        result.diagnostics = result.artifact.info.warnings
+    except CompileError as error:
+        result.diagnostics = error.diagnostics
+    except Exception as error:
+        result.diagnostics = [internal_error(error)]
+    if dump_dir:
+        _write_dumps(dump_dir, [(stage.name, dump) for stage, dump in zip(result.stages, dumps, strict=False)])
+    return result
+
+
+def compile_on(client: Client, request: Request, name: str, show: ShowProgress, dump_dir: Path | None) -> Result:
+    def on_change(job: Job) -> None:
+        show("waiting for a worker" if job.state == "queued" else "compiling", job.stages)
+
+    show("sending", [])
+    submitted = client.submit(request.source, request.mesh, request.target, request.options, name=name)
+    job = client.follow(submitted, on_change)
+    show("downloading", job.stages)
+    if dump_dir:
+        _write_dumps(dump_dir, [(stage.name, client.stage(job, stage.name)) for stage in job.stages])
+    return Result(None if job.state == "failed" else client.download(job), job.diagnostics, job.stages, job)
+
+
+def _write_dumps(directory: Path, dumps: list[tuple[str, str]]) -> None:
+    with using_file(directory, "write to"):
+        directory.mkdir(parents=True, exist_ok=True)
+        for number, (stage, text) in enumerate(dumps, start=1):
+            file_name = re.sub(r"[^\w-]+", "-", f"{number:02}-{stage}") + ".txt"
+            (directory / file_name).write_text(text, encoding="utf-8", errors="replace")

@@ -1,0 +1,39 @@
+"""How a command ends when it cannot do its job: one line on stderr, and a status that says which kind of trouble."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from pathlib import Path
+from typing import NoReturn
+
+import typer
+
+
+class Status(IntEnum):
+    DOES_NOT_COMPILE = 1
+    WRONG_USAGE = 2
+    UNREACHABLE = 3
+
+
+def fail(message: object, status: Status = Status.WRONG_USAGE) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    raise typer.Exit(status)
+
+
+@contextmanager
+def using_file(path: Path, verb: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fail(f"cannot {verb} {path}: {error.strerror or error}")
+
+
+def prepare_output(output: Path, *inputs: Path | None) -> None:
+    """Make the folder of an output file before the work starts, and see that the file would replace no input."""
+    with using_file(output, "write"):
+        if output.is_dir():
+            fail(f"cannot write {output}: it is a directory")
+        if output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs):
+            fail(f"{output} is an input of this command; choose another name for the output")
+        output.parent.mkdir(parents=True, exist_ok=True)

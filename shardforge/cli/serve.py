@@ -1,0 +1,145 @@
+"""`shardforge serve` and `shardforge worker`."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+from pydantic import ValidationError
+
+from shardforge.cli.exits import Status, fail
+
+if TYPE_CHECKING:
+    from pydantic_settings import BaseSettings
+
+_Settings = TypeVar("_Settings", bound="BaseSettings")
+
+_MOST_DEFAULT_WORKERS = 4
+_WORKER_COMMAND = (sys.executable, "-P", "-m", "shardforge", "worker")
+
+
+def serve_command(
+    host: Annotated[str, typer.Option(envvar="SHARDFORGE_HOST", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(envvar="SHARDFORGE_PORT", min=0, max=65535, help="0 picks a free one.")] = 8000,
+    workers: Annotated[
+        int | None, typer.Option(envvar="SHARDFORGE_WORKERS", min=0, show_default="one a core, at most 4")
+    ] = None,
+    redis_url: Annotated[
+        str | None, typer.Option(envvar="SHARDFORGE_REDIS_URL", help="Use this Redis instead of starting one.")
+    ] = None,
+    data_dir: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="SHARDFORGE_DATA_DIR", show_default="~/.local/share/shardforge", help="The private Redis's files."
+        ),
+    ] = None,
+    redis_listen: Annotated[
+        str | None,
+        typer.Option(
+            envvar="SHARDFORGE_REDIS_LISTEN",
+            metavar="HOST:PORT",
+            help="Open the private Redis to workers on other machines, with a generated password.",
+        ),
+    ] = None,
+    allow_unauthenticated: Annotated[
+        bool,
+        typer.Option(
+            "--allow-unauthenticated",
+            envvar="SHARDFORGE_ALLOW_UNAUTHENTICATED",
+            help="Allow a host beyond loopback, although the API checks no one's identity.",
+        ),
+    ] = False,
+) -> None:
+    """Run the service: the API, workers and a private Redis."""
+    from service.listener import CannotListen, listen
+    from service.settings import ServiceSettings
+    from store.errors import StoreError, StoreUnreachable
+    from store.local_redis import local_redis
+    from worker.settings import WorkerSettings
+
+    if redis_url and redis_listen:
+        fail("--redis-listen opens the private Redis, and with --redis-url there is none")
+    settings = _read_settings(ServiceSettings)
+    count = min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_WORKERS) if workers is None else workers
+    grace_seconds = _read_settings(WorkerSettings).drain_seconds + 5
+    redis_address = _split_address(redis_listen) if redis_listen else None
+    try:
+        with ExitStack() as stack:
+            listener = stack.enter_context(listen(host, port, beyond_loopback=allow_unauthenticated))
+            redis = redis_url or stack.enter_context(local_redis(data_dir or _default_data_dir(), redis_address))
+
+            from service.server import Workers, run_service  # slow, so only once nothing stands in the way
+
+            crew = Workers(count, _WORKER_COMMAND, grace_seconds)
+            _run_until_signalled(lambda stop, hurry: run_service(listener, redis, crew, settings, stop, hurry))
+    except (CannotListen, StoreError) as error:
+        fail(error, Status.UNREACHABLE if isinstance(error, StoreUnreachable) else Status.WRONG_USAGE)
+
+
+def worker_command(
+    redis_url: Annotated[str, typer.Option(envvar="SHARDFORGE_REDIS_URL", help="The Redis of the service.")],
+    check: Annotated[
+        bool, typer.Option("--check", help="Start nothing; exit with 0 if a worker on this host is taking jobs.")
+    ] = False,
+) -> None:
+    """Add a worker to a service. It compiles one job at a time."""
+    from store.errors import StoreError, StoreUnreachable
+    from worker.lifecycle import is_working_here, run_worker
+    from worker.sandbox import ChildDidNotStart
+    from worker.settings import WorkerSettings
+
+    settings = _read_settings(WorkerSettings)
+    try:
+        if not check:
+            _run_until_signalled(lambda stop, hurry: run_worker(redis_url, settings, stop, hurry))
+        elif not asyncio.run(is_working_here(redis_url)):
+            fail("no worker on this host is taking jobs", Status.UNREACHABLE)
+    except StoreError as error:
+        fail(error, Status.UNREACHABLE if isinstance(error, StoreUnreachable) else Status.WRONG_USAGE)
+    except ChildDidNotStart as error:
+        fail(error, Status.DOES_NOT_COMPILE)
+
+
+def _run_until_signalled(run: Callable[[asyncio.Event, asyncio.Event], Awaitable[None]]) -> None:
+    """Call `run(stop, hurry)`. The first signal to end sets `stop`, and the second sets `hurry`."""
+    _start_logging()
+
+    async def main() -> None:
+        stop, hurry = asyncio.Event(), asyncio.Event()
+        hangups = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # respect nohup
+        for number in (signal.SIGINT, signal.SIGTERM, *hangups):
+            asyncio.get_running_loop().add_signal_handler(number, lambda: (hurry if stop.is_set() else stop).set())
+        await run(stop, hurry)
+
+    asyncio.run(main())
+
+
+def _start_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s", level=logging.WARNING)
+    for package in ("service", "store", "worker"):
+        logging.getLogger(package).setLevel(logging.INFO)
+
+
+def _read_settings(kind: type[_Settings]) -> _Settings:
+    try:
+        return kind()
+    except ValidationError as error:
+        fault = error.errors()[0]
+        fail(f"SHARDFORGE_{str(fault['loc'][0]).upper()}: {fault['msg'].removeprefix('Value error, ')}")
+
+
+def _split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if host.split() != [host] or not port.isdecimal() or not 0 < int(port) < 65536:
+        fail(f"--redis-listen takes HOST:PORT, such as 10.0.0.5:6379, not {address!r}")
+    return host.strip("[]"), int(port)
+
+
+def _default_data_dir() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "shardforge"

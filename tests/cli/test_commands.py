@@ -1,0 +1,172 @@
+"""compile, run and inspect, called in this process."""
+
+import json
+import socket
+from pathlib import Path
+
+import numpy as np
+import pytest
+from compiler.pipeline import STAGES
+from typer.testing import CliRunner
+
+import shardforge
+from shardforge.cli import app
+from tests.service import modules
+
+X, W = np.arange(12, dtype="f4").reshape(3, 4), np.arange(24, dtype="f4").reshape(4, 6)
+MESH = {"meshes": [{"shape": [2]}], "placements": {"w": "S[0]"}}
+
+
+def cli(*arguments, **environment):
+    return CliRunner().invoke(app, arguments, env=environment, catch_exceptions=False)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("SERVER", "TARGET", "TOKEN"):
+        monkeypatch.delenv(f"SHARDFORGE_{name}", raising=False)
+    Path("model.py").write_text(modules.fresh())
+    Path("mesh.json").write_text(json.dumps(MESH))
+
+
+@pytest.fixture(params=["here", "on a server"])
+def where(request):
+    return [] if request.param == "here" else ["--server", request.getfixturevalue("service").url]
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return shardforge.compile(modules.fresh(), MESH)
+
+
+@pytest.fixture
+def artifact(compiled):
+    compiled.save("model.zip")
+    return "model.zip"
+
+
+def test_compile_passes_every_option_on(where):
+    options = ["--mesh=mesh.json", "--shape=x=3x4", "--weights=w*", "--target=cpu:aarch64", "--dump-ir=ir"]
+    done = cli("compile", "model.py", *options, "-o", "out/m.zip", *where)
+    assert (done.exit_code, done.stderr) == (0, "")
+    assert done.stdout.startswith("out/m.zip: ")
+    expected = shardforge.compile(Path("model.py"), MESH, "cpu:aarch64", {"shapes": {"x": [3, 4]}, "weights": ["w*"]})
+    assert Path("out/m.zip").read_bytes() == expected.data
+    dumps = sorted(Path("ir").iterdir())
+    assert (len(dumps), dumps[0].name) == (len(STAGES), f"01-{STAGES[0]}.txt")
+    assert "matmul" in dumps[0].read_text()
+
+
+def test_a_wrong_module_gets_its_place_line_and_hint(where):
+    Path("model.py").write_text(modules.broken())
+    done = cli("compile", "model.py", *where)
+    assert (done.exit_code, done.stdout) == (1, "")
+    place, line, caret, hint = done.stderr.splitlines()
+    assert place.startswith(f"model.py:{modules.BROKEN_LINE}:")
+    assert (line.strip(), caret.strip()) == ("y = R.matmull(x, w)", "^")
+    assert hint.strip().startswith("hint:")
+    assert not Path("model.zip").exists()
+
+    report = json.loads(cli("compile", "model.py", "--json", *where).stdout)
+    assert (report["state"], report["diagnostics"][0]["line"]) == ("failed", modules.BROKEN_LINE)
+
+
+def test_json_tells_of_warnings_and_cache_hits(service):
+    first, second = (
+        json.loads(cli("compile", "model.py", "--mesh=2", "--json", SHARDFORGE_SERVER=service.url).stdout) for _ in "12"
+    )
+    assert (first["cached"], second["cached"], second["output"]) == (False, True, "model.zip")
+    assert second["diagnostics"][0]["severity"] == "warning"
+
+
+def test_a_bug_in_the_compiler_shows_no_traceback(monkeypatch):
+    monkeypatch.setattr("shardforge.compilation.compile", lambda *args, **kwargs: {}["key"])
+    done = cli("compile", "model.py")
+    assert done.exit_code == 1
+    assert done.stderr.startswith("model.py: error: internal compiler error: KeyError")
+
+
+def test_a_server_that_is_not_there_is_status_3():
+    with socket.socket() as bound_but_deaf:
+        bound_but_deaf.bind(("127.0.0.1", 0))
+        done = cli("compile", "model.py", f"--server=http://127.0.0.1:{bound_but_deaf.getsockname()[1]}")
+    assert (done.exit_code, "cannot reach" in done.stderr) == (3, True)
+
+
+def test_a_terminal_shows_progress(where):
+    done = cli("compile", "model.py", *where, TTY_COMPATIBLE="1", TERM="xterm", COLUMNS="120")
+    assert done.exit_code == 0
+    assert f"✓ {STAGES[-1]}" in done.stderr
+
+
+@pytest.mark.parametrize("arrays", [{"x": X, "w": W}, {"in0": X, "in1": W}, {"w": W, "in0": X}])
+def test_run_takes_arrays_by_name_or_number(artifact, arrays):
+    np.savez("in.npz", **arrays)
+    done = cli("run", artifact, "--inputs=in.npz", "--outputs=out.npz")
+    assert "out0: float32[3, 6]" in done.stdout
+    np.testing.assert_array_equal(np.load("out.npz")["out0"], X @ W)
+
+
+def test_run_without_inputs_makes_up_the_same_ones_each_time_and_says_so(artifact):
+    first, second = (cli("run", artifact, "--size=n=5").stdout.splitlines() for _ in "12")
+    assert first[0] == "no --inputs given: using random ones (seed 0, n=5)"
+    assert first[1].startswith("out0: float32[5, 6]")
+    assert first[:2] == second[:2]
+
+
+def test_run_flattens_tuples_and_takes_shapes():
+    source = """
+@I.ir_module
+class Module:
+    @R.function
+    def pair(t: R.Tuple(R.Tensor(("n",), "float32"), R.Tensor(("n",), "float32")), s: R.Shape(["n"])):
+        return (t[0] + t[1], t[0] - t[1])
+"""
+    shardforge.compile(source).save("pair.zip")
+    np.savez("in.npz", **{"t.0": X[1], "t.1": X[0], "s": [4]})
+    assert cli("run", "pair.zip", "--inputs=in.npz", "--outputs=out.npz").exit_code == 0
+    np.testing.assert_array_equal(list(np.load("out.npz").values()), [X[1] + X[0], X[1] - X[0]])
+    assert "out1: float32[8]" in cli("run", "pair.zip").stdout
+
+
+def test_inspect_shows_the_plan(artifact, compiled):
+    text = cli("inspect", artifact).stdout
+    for words in ("function main", "float32[n, 4]", "mesh[0]:S[0]", "all_reduce", "matmul"):
+        assert words in text
+    assert json.loads(cli("inspect", artifact, "--json").stdout) == compiled.manifest
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "words"),
+    [
+        ("compile absent.py", 2, "cannot read absent.py"),
+        ("compile .", 2, "cannot read ."),
+        ("compile model.py -o model.py", 2, "is an input"),
+        ("compile model.py -o .", 2, "is a directory"),
+        ("compile model.py -o model.py/m.zip", 2, "cannot write"),
+        ("compile model.py --shape x", 2, "NAME=1x128"),
+        ("compile model.py --mesh 2y2", 2, "such as 2 or 2x2"),
+        ("compile model.py --mesh model.py", 2, "not JSON"),
+        ("compile model.py --server localhost", 2, "no server address"),
+        ("compile model.py --mesh 0", 1, "mesh"),
+        ("compile model.py --target tpu", 1, "no target 'tpu'"),
+        ("inspect absent.zip", 2, "absent.zip"),
+        ("inspect model.py", 2, "error:"),
+        ("run model.zip --entry other", 2, "one of: main"),
+        ("run model.zip --size m=1", 2, "the symbolic sizes are: n"),
+        ("run model.zip --inputs absent.npz", 2, "cannot read absent.npz"),
+        ("run model.zip --inputs model.py", 2, "no .npz file"),
+        ("run model.zip --inputs short.npz", 2, "no array 'w' or 'in1'"),
+        ("run model.zip --inputs swapped.npz", 2, "x"),
+        ("run model.zip --inputs pickled.npz", 2, "cannot read 'x'"),
+        ("run model.zip --inputs short.npz --outputs short.npz", 2, "is an input"),
+    ],
+)
+def test_bad_input_gets_a_clear_error(artifact, command, status, words):
+    np.savez("short.npz", x=X)
+    np.savez("swapped.npz", x=W, w=X)
+    np.savez("pickled.npz", x=np.array([{}]), w=W)
+    done = cli(*command.split())
+    assert done.exit_code == status
+    assert words in done.stderr
