@@ -21,6 +21,7 @@ class Shard(BaseModel):
 
     offset: list[Size]
     shape: list[Size]
+    parts: list[int] = Field(description="Into how many blocks each dimension is cut.")
 
 
 class ValueInfo(BaseModel):
@@ -33,6 +34,10 @@ class ValueInfo(BaseModel):
     fields: list["ValueInfo"] | None = None
     weight: bool = False
     shard: Shard | None = Field(default=None, description="Absent where each device holds the whole.")
+
+    def leaves(self) -> list["ValueInfo"]:
+        """The value itself, or all that is in it if it is a tuple."""
+        return [self] if self.fields is None else [leaf for field in self.fields for leaf in field.leaves()]
 
 
 class CollectiveInfo(BaseModel):
@@ -71,7 +76,7 @@ class NativeInfo(BaseModel):
     run: str = Field(description="The entry point that computes the results.")
     prepare: str | None = Field(description="The entry point that fills `prepared` from the weights and constants.")
     symbols: list[str] = Field(description="The order of the table of sizes.")
-    constants: list[str] = Field(description="Keys of `weights.safetensors`.")
+    constants: list[ValueInfo] = Field(description="Each is stored under its name in `weights.safetensors`.")
     prepared: list[BufferInfo]
     read_by_run: list[int] = Field(description="The slots of parameters and constants that `run` itself reads.")
 

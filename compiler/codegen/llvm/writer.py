@@ -1,0 +1,214 @@
+"""A small typed builder of LLVM's textual IR."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Type:
+    element: str
+    lanes: int = 1
+
+    def __str__(self) -> str:
+        return self.element if self.lanes == 1 else f"<{self.lanes} x {self.element}>"
+
+    def of(self, element: str) -> Type:
+        return Type(element, self.lanes)
+
+    @property
+    def suffix(self) -> str:
+        """How the name of an overloaded intrinsic spells the type."""
+        element = {"float": "f32", "double": "f64", "ptr": "p0"}.get(self.element, self.element)
+        return element if self.lanes == 1 else f"v{self.lanes}{element}"
+
+
+VOID, I1, I8, I32, I64, POINTER = map(Type, ("void", "i1", "i8", "i32", "i64", "ptr"))
+
+
+@dataclass(frozen=True)
+class Value:
+    type: Type
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def integer(number: int, type: Type = I64) -> Value:
+    return Value(type, str(number) if type.lanes == 1 else f"splat ({type.element} {number})")
+
+
+def zero(type: Type) -> Value:
+    return Value(type, "zeroinitializer")
+
+
+class ModuleWriter:
+    def __init__(self) -> None:
+        self._declarations: dict[str, str] = {}
+        self._definitions: dict[str, str] = {}
+        self._constants: dict[str, Value] = {}
+
+    def declare(self, name: str, result: Type, parameters: Sequence[Type]) -> None:
+        if name not in self._declarations:
+            self._declarations[name] = f"declare {result} @{name}({', '.join(map(str, parameters))})"
+
+    def define(self, name: str, text: str) -> None:
+        assert name not in self._definitions, name
+        self._definitions[name] = text
+
+    def constant(self, initialiser: str) -> Value:
+        """The address of read-only data."""
+        return self._constants.setdefault(initialiser, Value(POINTER, f"@constant.{len(self._constants)}"))
+
+    def string(self, text: str) -> Value:
+        data = text.encode(errors="replace") + b"\0"
+        escaped = "".join(chr(byte) if chr(byte).isalnum() and byte < 128 else f"\\{byte:02x}" for byte in data)
+        return self.constant(f'[{len(data)} x i8] c"{escaped}"')
+
+    def integers(self, numbers: Sequence[int]) -> Value:
+        return self.constant(f"[{len(numbers)} x i64] [{', '.join(f'i64 {number}' for number in numbers)}]")
+
+    def text(self) -> str:
+        constants = [f"{value.name} = private constant {data}, align 8" for data, value in self._constants.items()]
+        declarations = [text for name, text in self._declarations.items() if name not in self._definitions]
+        attributes = 'attributes #0 = { nounwind "no-builtins" }'
+        return "\n".join([*constants, *declarations, *self._definitions.values(), attributes, ""])
+
+
+class FunctionWriter:
+    """Blocks nest, and `level` counts how deep. Pure instructions may be written at an outer level, ahead of a loop."""
+
+    def __init__(self, module: ModuleWriter, name: str, result: Type, parameters: Sequence[Type]) -> None:
+        self.module, self.name, self._result = module, name, result
+        self._numbers = itertools.count()
+        self.parameters = [self._new(type) for type in parameters]
+        self._stack_slots: list[str] = []
+        self._levels: list[list[str]] = [[]]
+
+    @property
+    def level(self) -> int:
+        return len(self._levels) - 1
+
+    def finish(self, result: Value | None = None, exported: bool = False) -> Value:
+        self.leave(result)
+        linkage = "" if exported else "internal "
+        header = f"define {linkage}{self._result} @{self.name}({', '.join(map(str, self.parameters))}) #0 {{"
+        self.module.define(self.name, "\n".join([header, *self._stack_slots, *self._levels[0], "  unreachable\n}"]))
+        return Value(POINTER, f"@{self.name}")
+
+    # Instructions
+
+    def instruction(self, type: Type, text: str) -> Value:
+        value = self._new(type)
+        self._levels[-1].append(f"  {text}" if type is VOID else f"  {value.name} = {text}")
+        return value
+
+    def binary(self, opcode: str, left: Value, right: Value) -> Value:
+        return self.instruction(left.type, f"{opcode} {left}, {right.name}")
+
+    def compare(self, predicate: str, left: Value, right: Value) -> Value:
+        return self.instruction(left.type.of("i1"), f"{predicate} {left}, {right.name}")
+
+    def convert(self, opcode: str, value: Value, type: Type) -> Value:
+        return value if value.type == type else self.instruction(type, f"{opcode} {value} to {type}")
+
+    def select(self, condition: Value, if_true: Value, if_false: Value) -> Value:
+        return self.instruction(if_true.type, f"select {condition}, {if_true}, {if_false}")
+
+    def call(self, name: str, result: Type, *arguments: Value) -> Value:
+        self.module.declare(name, result, [argument.type for argument in arguments])
+        return self.instruction(result, f"call {result} @{name}({', '.join(map(str, arguments))})")
+
+    def intrinsic(self, name: str, *arguments: Value) -> Value:
+        return self.call(f"llvm.{name}.{arguments[0].type.suffix}", arguments[0].type, *arguments)
+
+    def extract(self, vector: Value, lane: int) -> Value:
+        if vector.type.lanes == 1:
+            return vector
+        return self.instruction(Type(vector.type.element), f"extractelement {vector}, i32 {lane}")
+
+    def gather(self, scalars: Sequence[Value]) -> Value:
+        """The vector of the given scalars."""
+        vector = Value(Type(scalars[0].type.element, len(scalars)), "poison")
+        for lane, scalar in enumerate(scalars if len(scalars) > 1 else ()):
+            vector = self.instruction(vector.type, f"insertelement {vector}, {scalar}, i32 {lane}")
+        return vector if len(scalars) > 1 else scalars[0]
+
+    def shuffle(self, first: Value, second: Value, picks: Sequence[int]) -> Value:
+        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+        return self.instruction(Type(first.type.element, len(picks)), f"shufflevector {first}, {second}, {mask}")
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        if value.type.lanes == lanes:
+            return value
+        assert value.type.lanes == 1, f"{value} beside {lanes} lanes"
+        type = Type(value.type.element, lanes)
+        if not value.name.startswith("%"):
+            return Value(type, f"splat ({value})")
+        single = self.instruction(type, f"insertelement {type} poison, {value}, i32 0")
+        return self.instruction(type, f"shufflevector {single}, {type} poison, {zero(type.of('i32'))}")
+
+    # Memory
+
+    def stack_slot(self, type: Type, count: int = 1) -> Value:
+        slot = self._new(POINTER)
+        self._stack_slots.append(f"  {slot.name} = alloca {type}, i32 {count}")
+        return slot
+
+    def address(self, base: Value, element: Type, offset: Value) -> Value:
+        return self.instruction(offset.type.of("ptr"), f"getelementptr {element}, {base}, {offset}")
+
+    def load(self, type: Type, address: Value, alignment: int = 8) -> Value:
+        return self.instruction(type, f"load {type}, {address}, align {alignment}")
+
+    def store(self, value: Value, address: Value, alignment: int = 8) -> None:
+        self.instruction(VOID, f"store {value}, {address}, align {alignment}")
+
+    # Control
+
+    def leave(self, result: Value | None = None) -> None:
+        self._levels[-1] += [f"  ret {result or 'void'}", f"after{next(self._numbers)}:"]
+
+    @contextmanager
+    def at_level(self, level: int) -> Iterator[None]:
+        """Write ahead of the open blocks that are deeper than `level`."""
+        self._levels.append(self._levels[level])
+        yield
+        self._levels.pop()
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        label = f"if{next(self._numbers)}"
+        self._levels.append([])
+        yield
+        body = self._levels.pop()
+        self._levels[-1] += [
+            f"  br {condition}, label %{label}, label %{label}.end",
+            f"{label}:", *body, f"  br label %{label}.end",
+            f"{label}.end:",
+        ]  # fmt: skip
+
+    @contextmanager
+    def loop(self, extent: Value) -> Iterator[Value]:
+        label, counter, following = f"for{next(self._numbers)}", self._new(I64), self._new(I64)
+        enters = self.compare("icmp sgt", extent, integer(0))
+        self._levels.append([])
+        yield counter
+        body = self._levels.pop()
+        self._levels[-1] += [
+            f"  br {enters}, label %{label}.enter, label %{label}.end",
+            f"{label}.enter:", f"  br label %{label}",
+            f"{label}:", f"  {counter.name} = phi i64 [0, %{label}.enter], [{following.name}, %{label}.next]",
+            *body, f"  br label %{label}.next",
+            f"{label}.next:", f"  {following.name} = add nuw nsw {counter}, 1",
+            f"  %{label}.again = icmp slt {following}, {extent.name}",
+            f"  br i1 %{label}.again, label %{label}, label %{label}.end",
+            f"{label}.end:",
+        ]  # fmt: skip
+
+    def _new(self, type: Type) -> Value:
+        return Value(type, f"%v{next(self._numbers)}")

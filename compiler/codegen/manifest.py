@@ -1,0 +1,132 @@
+"""Describes a compiled function for the manifest."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from api_schemas.manifest import (
+    BufferInfo,
+    CollectiveInfo,
+    FunctionInfo,
+    KernelInfo,
+    NativeInfo,
+    Shard,
+    Size,
+    ValueInfo,
+)
+from compiler.ir.graph import Function, Module, Port
+from compiler.ir.index import Index
+from compiler.ir.loops import Launch
+from compiler.ir.node import substitute
+from compiler.ir.plan import Plan
+from compiler.ir.scalar import Buffer
+from compiler.ir.shapes import DEVICE
+from compiler.ir.stages import Collective, Program, Step
+
+
+def identifiers(names: Sequence[str], reserved: Sequence[str] = ()) -> list[str]:
+    """Distinct names that are safe in C and in LLVM IR."""
+    taken = dict.fromkeys(reserved)
+    for name in names:
+        identifier = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:64]
+        identifier = identifier if identifier[:1].isalpha() else f"v{identifier}"
+        while identifier in taken:
+            identifier += f"_{len(taken)}"
+        taken[identifier] = None
+    return list(taken)[len(reserved) :]
+
+
+def constant_name(function: Function, constant: Buffer) -> str:
+    return f"{function.name}.constant{constant.name.removeprefix('%')}"
+
+
+def describe_functions(module: Module, plans: Sequence[Plan]) -> dict[str, FunctionInfo]:
+    names = [function.name for function in module.functions]
+    return dict(zip(names, map(_describe, module.functions, plans, identifiers(names)), strict=True))
+
+
+def _describe(function: Function, plan: Plan, identifier: str) -> FunctionInfo:
+    program = plan.program
+    inputs, outputs = iter(program.inputs), iter(program.outputs)
+    returns_tuple = function.result.kind == "tuple"
+    constants = [Port(constant_name(function, each), "tensor", each, is_weight=True) for each in function.constants]
+    read = {buffer for step in program.steps for buffer in step.inputs}
+    return FunctionInfo(
+        params=[_value(port, inputs, program, port.is_weight) for port in function.params],
+        results=[
+            _value(port, outputs, program) for port in (function.result.fields if returns_tuple else [function.result])
+        ],
+        returns_tuple=returns_tuple,
+        mesh=function.mesh,
+        placements={
+            name: str(function.placements[value])
+            for name, value in function.names.items()
+            if value in function.placements
+        },
+        collectives=[_collective(step, function.mesh or 0) for step in program.steps if isinstance(step, Collective)],
+        kernels=_kernels(program.steps, program.unfused),
+        bind_kernels=_kernels(program.setup, program.unfused),
+        workspace_bytes=_size(plan.run.workspace_bytes),
+        native=NativeInfo(
+            run=f"shardforge_{identifier}_run_table",
+            prepare=f"shardforge_{identifier}_prepare_table" if program.setup else None,
+            symbols=[symbol.name for symbol in program.symbols],
+            constants=[_value(port, inputs, program, True) for port in constants],
+            prepared=[
+                BufferInfo(name=f"prepared{number}", shape=_sizes(buffer.shape), dtype=buffer.dtype)
+                for number, buffer in enumerate(program.prepared)
+            ],
+            read_by_run=[slot for slot, buffer in enumerate(program.inputs) if buffer in read],
+        ),
+    )
+
+
+def _value(port: Port, shards: Iterator[Buffer], program: Program, is_weight: bool = False) -> ValueInfo:
+    """Takes the port's own buffers from `shards`."""
+    info = ValueInfo(name=port.name, kind=port.kind, weight=is_weight)
+    if port.kind == "tuple":
+        info.fields = [_value(field, shards, program, is_weight) for field in port.fields]
+    elif port.buffer is None:
+        info.shape, info.dtype = _sizes(port.sizes), "int64"
+    else:
+        info.shape, info.dtype = _sizes(port.buffer.shape), port.buffer.dtype
+        if block := program.blocks.get(shard := next(shards)):
+            info.shard = Shard(offset=_sizes(block.offset), shape=_sizes(shard.shape), parts=list(block.parts))
+    return info
+
+
+def _collective(step: Collective, mesh: int) -> CollectiveInfo:
+    location = step.origins[0].location
+    return CollectiveInfo(
+        kind=step.kind,
+        mesh=mesh,
+        mesh_axes=list(step.mesh_axes),
+        bytes=_size(substitute(step.outputs[0].bytes, {DEVICE: 0})),
+        line=location.line if location else None,
+        cause=step.cause,
+    )
+
+
+def _kernels(steps: Sequence[Step], unfused: Mapping[Buffer, str]) -> list[KernelInfo]:
+    producers = {output: step.origins[-1] for step in steps if isinstance(step, Launch) for output in step.outputs}
+    return [
+        KernelInfo(
+            name=step.kernel.name,
+            schedule=step.schedule,
+            ops=[origin.op for origin in step.origins],
+            lines=sorted({origin.location.line for origin in step.origins if origin.location}),
+            declined=dict(step.declined),
+            unfused={
+                str(producers[each]): unfused[each] for each in step.inputs if each in producers and each in unfused
+            },
+        )
+        for step in steps
+        if isinstance(step, Launch)
+    ]
+
+
+def _size(size: Index) -> Size:
+    return size if isinstance(size, int) else str(size)
+
+
+def _sizes(shape: Sequence[Index]) -> list[Size]:
+    return [_size(size) for size in shape]

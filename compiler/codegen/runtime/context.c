@@ -1,0 +1,146 @@
+/* Contexts, and the launch of kernels. model.h describes the exported functions. */
+#include "runtime.h"
+
+#define EXPORTED __attribute__((visibility("default")))
+
+enum { ALIGNMENT = 64 };
+
+static const char OUT_OF_MEMORY[] = "out of memory";
+static const char OUT_OF_THREADS[] = "out of threads";
+
+struct shardforge_context {
+  int64_t threads;
+  int64_t forks;
+  const char *error;
+  sf_team *teams;
+};
+
+/* A forked child has none of its parent's threads. Contexts notice that this count has moved, and start new ones. */
+static int64_t forks;
+static void count_fork(void) { forks++; }
+__attribute__((constructor)) static void watch_forks(void) { __register_atfork(NULL, NULL, count_fork, NULL); }
+
+static void team_destroy(sf_team *team, bool has_threads) {
+  for (sf_rank *rank = team->ranks; rank < team->ranks + team->mesh->devices; rank++) {
+    if (has_threads) pool_stop(&rank->pool);
+    free(rank->workspace.start);
+    free(rank->scratch.start);
+  }
+  if (has_threads) pool_stop(&team->pool);
+  free(team);
+}
+
+static sf_team *team_create(const sf_mesh *mesh, int64_t threads) {
+  sf_team *team = calloc(1, sizeof(sf_team) + mesh->devices * sizeof(sf_rank));
+  if (!team) return NULL;
+  team->mesh = mesh;
+  bool started = pool_start(&team->pool, mesh->devices);
+  for (int64_t position = 0; started && position < mesh->devices; position++) {
+    sf_rank *rank = &team->ranks[mesh->table[mesh->axes + position]];
+    rank->team = team;
+    rank->position = position;
+    started = pool_start(&rank->pool, threads > mesh->devices ? threads / mesh->devices : 1);
+  }
+  if (started) return team;
+  team_destroy(team, true);
+  return NULL;
+}
+
+static void drop_teams(shardforge_context *context) {
+  for (sf_team *team; (team = context->teams);) {
+    context->teams = team->next;
+    team_destroy(team, context->forks == forks);
+  }
+  context->forks = forks;
+}
+
+static sf_team *team_for(shardforge_context *context, const sf_mesh *mesh) {
+  if (context->forks != forks) drop_teams(context);
+  sf_team *team = context->teams;
+  while (team && team->mesh != mesh) team = team->next;
+  if (!team && (team = team_create(mesh, context->threads))) {
+    team->next = context->teams;
+    context->teams = team;
+  }
+  return team;
+}
+
+EXPORTED shardforge_context *shardforge_create(int threads) {
+  shardforge_context *context = calloc(1, sizeof *context);
+  if (context) context->threads = threads;
+  return context;
+}
+
+EXPORTED void shardforge_destroy(shardforge_context *context) {
+  if (context) drop_teams(context);
+  free(context);
+}
+
+EXPORTED const char *shardforge_error(const shardforge_context *context) { return context->error; }
+
+typedef struct {
+  sf_team *team;
+  const int64_t *sizes;
+  void *const *buffers;
+  int64_t slots;
+  sf_part *const *parts;
+} call;
+
+/* Ranks wait for each other, but the pool has a thread for each, so none waits for one that cannot start. */
+static void run_rank(void *job, int64_t number, int64_t thread) {
+  const call *call = job;
+  sf_rank *rank = &call->team->ranks[number];
+  for (sf_part *const *part = call->parts; *part && !call->team->error; part++)
+    (*part)(rank, call->sizes, call->buffers + number * call->slots, rank->pool.helpers + 1, rank->position);
+}
+
+int sf_call(shardforge_context *context, const int64_t *sizes, void *const *buffers, int64_t slots,
+            const sf_mesh *mesh, sf_part *const *parts) {
+  sf_team *team = team_for(context, mesh);
+  if (team) {
+    team->error = NULL;
+    team->arrived = 0;
+    pool_run(&team->pool, run_rank, &(call){team, sizes, buffers, slots, parts}, mesh->devices);
+  }
+  context->error = team ? team->error : OUT_OF_THREADS;
+  return context->error != NULL;
+}
+
+void sf_fail(sf_rank *rank, const char *message) {
+  const char *none = NULL;
+  if (atomic_compare_exchange_strong(&rank->team->error, &none, message)) signal_raise(&rank->team->released);
+}
+
+/* What the memory held is lost if it has to grow. */
+static int reserve(sf_rank *rank, sf_memory *memory, int64_t bytes) {
+  if (bytes >= 0 && bytes <= memory->bytes) return 0;
+  free(memory->start);
+  memory->start = bytes < 0 ? NULL : aligned_alloc(ALIGNMENT, bytes);
+  memory->bytes = memory->start ? bytes : 0;
+  if (!memory->start) sf_fail(rank, OUT_OF_MEMORY);
+  return !memory->start;
+}
+
+int sf_workspace(sf_rank *rank, int64_t bytes, char **start) {
+  int status = reserve(rank, &rank->workspace, bytes);
+  *start = rank->workspace.start;
+  return status;
+}
+
+typedef struct {
+  sf_rank *rank;
+  sf_kernel *kernel;
+  const int64_t *arguments;
+  int64_t scratch_bytes;
+} launch;
+
+static void run_task(void *job, int64_t task, int64_t thread) {
+  const launch *launch = job;
+  launch->kernel(launch->arguments, task, launch->rank->scratch.start + thread * launch->scratch_bytes, launch->rank);
+}
+
+int sf_launch(sf_rank *rank, sf_kernel *kernel, const int64_t *arguments, int64_t tasks, int64_t scratch_bytes) {
+  if (tasks > 0 && reserve(rank, &rank->scratch, scratch_bytes * (rank->pool.helpers + 1)) == 0)
+    pool_run(&rank->pool, run_task, &(launch){rank, kernel, arguments, scratch_bytes}, tasks);
+  return rank->team->error != NULL;
+}

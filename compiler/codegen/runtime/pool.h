@@ -1,0 +1,69 @@
+/* A pool of threads that claim tasks one at a time, the calling thread among them. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "signal.h"
+
+typedef void sf_task(void *job, int64_t task, int64_t thread);
+
+typedef struct {
+  sf_task *run;
+  void *job;
+  int64_t tasks;
+  _Atomic int64_t unclaimed, unfinished, started;
+  _Atomic bool stopping;
+  sf_signal posted, finished;
+  int64_t helpers;
+  pthread_t *threads;
+} sf_pool;
+
+/* The job is read only after a claim succeeds. It cannot be replaced before that task ends, so a thread that wakes
+ * late either finds nothing, or helps with the next job. */
+static inline void pool_work(sf_pool *pool, int64_t thread) {
+  for (int64_t left; (left = pool->unclaimed--) > 0;) {
+    pool->run(pool->job, pool->tasks - left, thread);
+    if (--pool->unfinished == 0) signal_raise(&pool->finished);
+  }
+}
+
+static inline void *pool_helper(void *argument) {
+  sf_pool *pool = argument;
+  for (int64_t thread = ++pool->started;;) {
+    uint32_t seen = pool->posted.count;
+    if (pool->stopping) return NULL;
+    pool_work(pool, thread);
+    signal_await(&pool->posted, seen);
+  }
+}
+
+/* Returns whether all threads started. Those that did are stopped by `pool_stop` either way. */
+static inline bool pool_start(sf_pool *pool, int64_t threads) {
+  pool->threads = calloc(threads, sizeof(pthread_t));
+  while (pool->threads && pool->helpers < threads - 1 &&
+         pthread_create(&pool->threads[pool->helpers], NULL, pool_helper, pool) == 0)
+    pool->helpers++;
+  return pool->helpers == threads - 1;
+}
+
+static inline void pool_stop(sf_pool *pool) {
+  pool->stopping = true;
+  signal_raise(&pool->posted);
+  for (int64_t helper = 0; helper < pool->helpers; helper++) pthread_join(pool->threads[helper], NULL);
+  free(pool->threads);
+}
+
+static inline void pool_run(sf_pool *pool, sf_task *run, void *job, int64_t tasks) {
+  if (tasks <= 1 || pool->helpers == 0) {
+    for (int64_t task = 0; task < tasks; task++) run(job, task, 0);
+    return;
+  }
+  uint32_t seen = pool->finished.count;
+  pool->run = run;
+  pool->job = job;
+  pool->unfinished = pool->tasks = tasks;
+  pool->unclaimed = tasks;
+  signal_raise(&pool->posted);
+  pool_work(pool, 0);
+  signal_await(&pool->finished, seen);
+}

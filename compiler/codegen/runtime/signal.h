@@ -1,0 +1,34 @@
+/* A counter that threads wait on. A waiter spins, then yields, then sleeps: a signal that comes soon is seen in well
+ * under a microsecond, and a machine with more threads than cores loses little to the spinning. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdint.h>
+
+#include "system.h"
+
+typedef struct {
+  _Atomic uint32_t count;
+  _Atomic uint32_t sleepers;
+} sf_signal;
+
+enum { SPINS = 512, YIELDS = 512 };
+
+static inline void signal_raise(sf_signal *signal) {
+  signal->count++;
+  if (signal->sleepers) syscall(SYS_futex, &signal->count, FUTEX_WAKE_PRIVATE, INT32_MAX, NULL);
+}
+
+/* Returns once the count is no longer `seen`. */
+static inline void signal_await(sf_signal *signal, uint32_t seen) {
+  for (int tries = 0; signal->count == seen;) {
+    if (tries < SPINS + YIELDS) {
+      if (tries++ < SPINS) relax();
+      else sched_yield();
+    } else {
+      signal->sleepers++;
+      syscall(SYS_futex, &signal->count, FUTEX_WAIT_PRIVATE, seen, NULL);
+      signal->sleepers--;
+    }
+  }
+}

@@ -1,0 +1,28 @@
+/* The little that the runtime takes from the system. Declared here, so that it builds for any target without
+ * that target's headers. */
+#pragma once
+
+#include <stddef.h>
+
+typedef unsigned long pthread_t;
+
+void *aligned_alloc(size_t alignment, size_t size);
+void *calloc(size_t count, size_t size);
+void free(void *memory);
+void *memcpy(void *target, const void *source, size_t size);
+int pthread_create(pthread_t *thread, const void *attributes, void *(*start)(void *), void *argument);
+int pthread_join(pthread_t thread, void **result);
+int sched_yield(void);
+long syscall(long number, ...);
+/* What pthread_atfork calls; that name itself is only in a static library. */
+int __register_atfork(void (*prepare)(void), void (*parent)(void), void (*child)(void), void *library);
+
+enum { FUTEX_WAIT_PRIVATE = 128, FUTEX_WAKE_PRIVATE = 129 };
+
+#if defined(__x86_64__)
+enum { SYS_futex = 202 };
+static inline void relax(void) { __builtin_ia32_pause(); }
+#else
+enum { SYS_futex = 98 };
+static inline void relax(void) { __asm__ volatile("yield"); }
+#endif

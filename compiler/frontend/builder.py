@@ -1,0 +1,123 @@
+"""Builds a function of the graph IR, one op at a time."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from compiler.errors import Location, UserError
+from compiler.ir.dtypes import DType
+from compiler.ir.graph import Attribute, Function, Operation, Port
+from compiler.ir.index import Symbol, interval
+from compiler.ir.node import nodes_in
+from compiler.ir.placement import Placement
+from compiler.ir.scalar import Buffer, at_most, const
+from compiler.ir.shapes import Shape, shape_text
+from compiler.ir.stages import Origin, Require, Step
+from compiler.ops.layout import identity
+from compiler.ops.registry import Op
+from compiler.ops.tensor import compute, name_stages, require
+
+MAX_RANK = 16
+MAX_ELEMENTS = 2**56
+"""Far beyond any memory, and low enough that no offset in bytes overflows 64 bits."""
+
+
+class FunctionBuilder:
+    def __init__(self, name: str, location: Location | None) -> None:
+        self.name = name
+        self.location = location
+        self._numbers = itertools.count()
+        self._operations: list[Operation] = []
+        self._constants: dict[Buffer, NDArray[Any]] = {}
+        self._names: dict[str, Buffer] = {}
+        self._placements: dict[Buffer, Placement] = {}
+
+    def new_buffer(self, shape: Shape, dtype: DType) -> Buffer:
+        check_shape(shape)
+        return Buffer(self._new_name(), shape, dtype)
+
+    def apply(self, name: str, op: Op, arguments: Mapping[str, Attribute], location: Location | None) -> Any:
+        """Trace one use of an op. The result is a buffer, or a tuple of them."""
+        traced = op(**arguments)
+        origin = Origin(name, location)
+        results, body = name_stages(traced if isinstance(traced, tuple) else (traced,), origin, self._new_name)
+        self.add(name, arguments, results, body, location)
+        return results if isinstance(traced, tuple) else results[0]
+
+    def add(
+        self,
+        name: str,
+        arguments: Mapping[str, Attribute],
+        results: tuple[Buffer, ...],
+        body: Sequence[Step],
+        location: Location | None,
+    ) -> None:
+        """Append an op whose steps are already made."""
+        checks: list[Step] = []
+        for buffer in (buffer for step in body for buffer in step.outputs):
+            check_shape(buffer.shape)
+            for size in buffer.shape:
+                for check in require(at_most(0, size), f"the shape {shape_text(buffer.shape)} has a negative size"):
+                    checks.append(Require((Origin(name, location),), (), check.condition, check.message))
+        operands = dict.fromkeys(node for node in nodes_in(tuple(arguments.values())) if isinstance(node, Buffer))
+        if body:
+            self._operations.append(Operation(name, arguments, tuple(operands), results, (*checks, *body), location))
+
+    def constant(self, array: NDArray[Any], location: Location | None) -> Buffer:
+        """A scalar becomes part of the code. Anything larger ships with the artifact, as a weight."""
+        dtype = DType(array.dtype.name)
+        if array.ndim == 0:
+            scalar: Buffer = self.apply("const", _scalar, {"value": array.item(), "dtype": dtype}, location)
+            return scalar
+        buffer = self.new_buffer(array.shape, dtype)
+        self._constants[buffer] = array
+        return buffer
+
+    def annotate(self, value: Buffer, placement: Placement, location: Location | None) -> Buffer:
+        """The same elements, as a new value with a fixed placement."""
+        annotated: Buffer = self.apply("dist.annotate_sharding", identity, {"x": value}, location)
+        self.place(annotated, placement)
+        return annotated
+
+    def place(self, value: Buffer, placement: Placement) -> None:
+        self._placements[value] = placement
+
+    def label(self, name: str, value: object) -> None:
+        """Record the source's name for a buffer, or for those in a tuple."""
+        if isinstance(value, Buffer):
+            self._names[name] = value
+        elif isinstance(value, tuple):
+            for position, field in enumerate(value):
+                self.label(f"{name}.{position}", field)
+
+    def finish(self, symbols: Sequence[Symbol], params: Sequence[Port], result: Port) -> Function:
+        return Function(
+            name=self.name,
+            symbols=tuple(symbols),
+            params=tuple(params),
+            constants=self._constants,
+            operations=tuple(self._operations),
+            result=result,
+            names=self._names,
+            location=self.location,
+            placements=self._placements,
+        )
+
+    def _new_name(self) -> str:
+        return f"%{next(self._numbers)}"
+
+
+def check_shape(shape: Shape) -> None:
+    if len(shape) > MAX_RANK:
+        raise UserError(f"a tensor has at most {MAX_RANK} dimensions, not {len(shape)}", "merge some with R.reshape")
+    if any(interval(size)[1] < 0 for size in shape):
+        raise UserError(f"the shape {shape_text(shape)} has a negative size", "sizes are zero or more")
+    if math.prod(max(1, interval(size)[0]) for size in shape) > MAX_ELEMENTS:
+        raise UserError(f"a tensor of shape {shape_text(shape)} is too large", "it may hold at most 2**56 elements")
+
+
+def _scalar(value: float, dtype: DType) -> Buffer:
+    return compute((), lambda _: const(value, dtype))

@@ -1,0 +1,180 @@
+"""Turns a public function's signature into the ports that its callers see."""
+
+import ast
+import dataclasses
+import fnmatch
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+from api_schemas.manifest import POSITION
+from api_schemas.options import CompileOptions
+from compiler.errors import UserError
+from compiler.frontend.builder import FunctionBuilder, check_shape
+from compiler.frontend.tvmscript.relax import RelaxReader
+from compiler.frontend.tvmscript.relax_builtins import as_type
+from compiler.frontend.tvmscript.values import (
+    POISON,
+    ShapeType,
+    ShapeValue,
+    TensorType,
+    TupleType,
+    Type,
+    describe,
+    is_poisoned,
+)
+from compiler.ir.graph import Function, Port
+from compiler.ir.index import Index, Symbol
+from compiler.ir.node import find, substitute
+from compiler.ir.scalar import Buffer
+from compiler.ir.shapes import Shape, shape_text
+
+
+def read_entry(reader: RelaxReader, function: ast.FunctionDef, options: CompileOptions) -> Function | None:
+    """The function, or None if a fault was reported."""
+    body = reader.declare_symbols(function.body)
+    with reader.pattern() as unknowns:
+        types = parameter_types(reader, function)
+    pins = {name: shape for name, shape in options.shapes.items() if name in types}
+    solution: dict[Symbol, Index] = {}
+    with reader.at(function):
+        solution = reader.solve(unknowns, _own_symbols(unknowns, types, pins))
+
+    ports = []
+    parameters = _Parameters(reader.builder, solution, {*unknowns, POSITION})
+    for parameter in function.args.args:
+        reader.scope[parameter.arg] = POISON
+        if (declared := types.get(parameter.arg)) is not None and len(solution) == len(unknowns):
+            with reader.at(parameter):
+                ports.append(parameters.port(parameter.arg, declared, pins.get(parameter.arg)))
+                reader.assign(ast.Name(parameter.arg), _value_of(ports[-1]))
+
+    result = reader.read_body(function, body)
+    with reader.at(function):
+        if len(ports) == len(function.args.args) and not is_poisoned(result):
+            ports = _mark_weights(ports, reader.attributes.get("num_input", len(ports)), options.weights)
+            symbols = find(tuple((leaf.buffer, leaf.sizes) for port in ports for leaf in port.leaves()), Symbol)
+            return reader.builder.finish(symbols, ports, _result_port("result", result))
+    return None
+
+
+def parameter_types(reader: RelaxReader, function: ast.FunctionDef) -> dict[str, Type]:
+    """The type of each parameter that has a valid one."""
+    arguments = function.args
+    with reader.at(function):
+        names = [parameter.arg for parameter in arguments.args]
+        if arguments.posonlyargs or arguments.vararg or arguments.kwonlyargs or arguments.kwarg or arguments.defaults:
+            raise UserError(f"{function.name} must have plain parameters", "leave out defaults, * and **")
+        if len(set(names)) < len(names):
+            raise UserError(f"{function.name} has two parameters of one name", "rename one")
+    types = {}
+    for parameter in arguments.args:
+        with reader.at(parameter):
+            if parameter.annotation is None:
+                raise UserError(f"{parameter.arg} has no type", f'write {parameter.arg}: R.Tensor((4, 8), "float32")')
+            if (stated := reader.evaluate(parameter.annotation)) is not POISON:
+                types[parameter.arg] = as_type(stated)
+    return types
+
+
+def _stated_sizes(declared: Type) -> Iterator[Index | None]:
+    if isinstance(declared, TupleType):
+        yield from itertools.chain.from_iterable(map(_stated_sizes, declared.fields))
+    elif isinstance(declared, TensorType | ShapeType):
+        yield from declared.shape or ()
+
+
+def _own_symbols(
+    unknowns: Mapping[str, Symbol], types: Mapping[str, Type], pins: Mapping[str, Shape]
+) -> Iterator[tuple[Index, Index]]:
+    """In a public function an unknown is pinned by the option `shapes`, or else is a symbol of its own name."""
+    for name, shape in pins.items():
+        yield from (
+            (size, pin) for size, pin in zip(_stated_sizes(types[name]), shape, strict=False) if size is not None
+        )
+    alone = {size for declared in types.values() for size in _stated_sizes(declared)}
+    for name, unknown in unknowns.items():
+        if unknown in alone:
+            yield unknown, Symbol(_unused(name, {POSITION, *unknowns}) if name == POSITION else name)
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
+
+
+@dataclasses.dataclass
+class _Parameters:
+    builder: FunctionBuilder
+    solution: Mapping[Symbol, Index]
+    symbol_names: set[str]
+
+    def port(self, name: str, declared: Type, pin: Shape | None = None) -> Port:
+        match declared:
+            case TupleType(fields=fields) if pin is None:
+                return Port(
+                    name, "tuple", fields=tuple(self.port(f"{name}.{i}", each) for i, each in enumerate(fields))
+                )
+            case ShapeType():
+                return Port(name, "shape", sizes=self._shape(name, declared, pin))
+            case TensorType(dtype=dtype, placement=placement) if dtype:
+                buffer = self.builder.new_buffer(self._shape(name, declared, pin), dtype)
+                if placement:
+                    self.builder.place(buffer, placement)
+                return Port(name, "tensor", buffer)
+            case TensorType():
+                raise UserError(f"the dtype of {name} is not stated", 'add it, as in R.Tensor((4, 8), "float32")')
+        raise UserError(
+            f"{name} cannot be {describe(declared)}" + (" and have a pinned shape" if pin else ""),
+            "a parameter is a tensor, a shape, or a tuple of these",
+        )
+
+    def _shape(self, name: str, declared: TensorType | ShapeType, pin: Shape | None) -> Shape:
+        """A size that the type leaves open becomes a symbol."""
+        if declared.shape is None and pin is None:
+            raise UserError(f"the rank of {name} is not stated", "give its shape or ndim, or pin it with --shape")
+        stated = substitute(declared.shape or (None,) * len(pin or ()), self.solution)
+        if pin is not None:
+            if len(pin) != len(stated) or any(
+                size not in (None, pinned) for size, pinned in zip(stated, pin, strict=True)
+            ):
+                hint = "pinned shapes must agree with the module, and with each other"
+                raise UserError(f"cannot pin {name} to {shape_text(pin)}: it is {describe(ShapeType(stated))}", hint)
+            return pin
+        stem = name.replace(".", "_")
+        shape = tuple(
+            Symbol(_unused(f"{stem}_{dim}", self.symbol_names)) if size is None else size
+            for dim, size in enumerate(stated)
+        )
+        check_shape(shape)
+        return shape
+
+
+def _value_of(port: Port) -> object:
+    if port.kind == "tuple":
+        return tuple(map(_value_of, port.fields))
+    return port.buffer or ShapeValue(port.sizes)
+
+
+def _mark_weights(ports: Sequence[Port], input_count: object, patterns: Sequence[str]) -> list[Port]:
+    if type(input_count) is not int or not 0 <= input_count <= len(ports):
+        hint = "it counts the parameters that are not weights"
+        raise UserError(f"num_input must be from 0 to {len(ports)}, not {describe(input_count)}", hint)
+    return [
+        dataclasses.replace(
+            port, is_weight=position >= input_count or any(fnmatch.fnmatchcase(port.name, glob) for glob in patterns)
+        )
+        for position, port in enumerate(ports)
+    ]
+
+
+def _result_port(name: str, value: object) -> Port:
+    match value:
+        case Buffer():
+            return Port(name, "tensor", value)
+        case ShapeValue(sizes=sizes):
+            return Port(name, "shape", sizes=sizes)
+        case tuple():
+            return Port(name, "tuple", fields=tuple(_result_port(f"{name}.{i}", each) for i, each in enumerate(value)))
+    raise UserError(f"a function cannot return {describe(value)}", "return a tensor, a shape, or a tuple of these")

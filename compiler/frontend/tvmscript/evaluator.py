@@ -1,0 +1,234 @@
+"""Evaluates the expressions that all parts of a module share: literals, names, arithmetic on sizes, and calls."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, TypeVar
+
+from compiler.errors import Location, UserError, suggestion
+from compiler.frontend.tvmscript.arguments import read_arguments
+from compiler.frontend.tvmscript.report import Report
+from compiler.frontend.tvmscript.source import Source
+from compiler.frontend.tvmscript.values import POISON, Dotted, ShapeValue, SymbolName, describe, is_poisoned
+from compiler.ir.index import Index, Symbolic, terms
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_ARITHMETIC: dict[type[ast.AST], Callable[..., Any]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow, ast.USub: operator.neg,
+    ast.UAdd: lambda value: value,
+}  # fmt: skip
+_MAX_TERMS = 64
+_MAX_SIZE_DEPTH = 32
+_MAX_ITEMS = 1 << 22
+
+
+class Builtins(dict[str, Callable[..., Any]]):
+    """Functions that a module may call, by name. Each takes the evaluator, and then the call's arguments."""
+
+    def define(self, *names: str) -> Callable[[_Function], _Function]:
+        def register(function: _Function) -> _Function:
+            self.update(dict.fromkeys(names, function))
+            return function
+
+        return register
+
+
+class Evaluator:
+    """A fault is reported where it arises and its expression becomes poison, so that reading goes on."""
+
+    builtins: ClassVar[Mapping[str, Callable[..., Any]]]
+
+    def __init__(self, source: Source, report: Report, outer_scope: Mapping[str, object]) -> None:
+        self.source = source
+        self.report = report
+        self.scope: ChainMap[str, object] = ChainMap({}, outer_scope)  # type: ignore[arg-type]
+        self._node: ast.AST | None = None
+
+    @property
+    def location(self) -> Location | None:
+        """The place of the innermost expression or statement that is being read."""
+        return self.source.location(self._node) if self._node else None
+
+    @contextmanager
+    def at(self, node: ast.AST) -> Iterator[None]:
+        """Report a fault in the block as one of `node`, and go on after the block."""
+        outer, self._node = self._node, node
+        try:
+            yield
+        except UserError as error:
+            error.location = error.location or self.location
+            self.report.error(error)
+        except RecursionError:
+            if outer is not None:
+                raise
+            self.report.error(UserError("this is nested too deeply", "flatten it", self.location))
+        finally:
+            self._node = outer
+
+    def evaluate(self, node: ast.expr) -> object:
+        with self.at(node):
+            return self._evaluate(node)
+        return POISON
+
+    def _evaluate(self, node: ast.expr) -> object:
+        match node:
+            case ast.Constant(value=None | bool() | int() | float() | str() as value):
+                return _bounded(value)
+            case ast.Name(id=name):
+                return self.look_up(name)
+            case ast.Tuple(elts=items) | ast.List(elts=items):
+                return self._sequence(items)
+            case ast.Dict(keys=keys, values=values) if None not in keys:
+                return self._strict(_dictionary, self._sequence(filter(None, keys)), self._sequence(values))
+            case ast.Attribute(value=owner, attr=name):
+                return self._strict(self.member, self.evaluate(owner), name)
+            case ast.Slice(lower=lower, upper=upper, step=step):
+                return self._strict(slice, *(part and self.evaluate(part) for part in (lower, upper, step)))
+            case ast.Subscript(value=owner, slice=key):
+                return self._strict(self.item, self.evaluate(owner), self.evaluate(key))
+            case ast.UnaryOp(op=op, operand=operand):
+                return self._strict(self.operate, type(op), self.evaluate(operand))
+            case ast.BinOp(left=left, op=op, right=right) | ast.Compare(left=left, ops=[op], comparators=[right]):
+                return self._strict(self.operate, type(op), self.evaluate(left), self.evaluate(right))
+            case ast.BoolOp(op=op, values=[first, *rest]):
+                result = self.evaluate(first)
+                for operand in rest:
+                    result = self._strict(self.operate, type(op), result, self.evaluate(operand))
+                return result
+            case ast.Call(func=function, args=args, keywords=keywords) if all(keyword.arg for keyword in keywords):
+                callee = self.evaluate(function)
+                given = self._sequence(args), {str(keyword.arg): self.evaluate(keyword.value) for keyword in keywords}
+                return POISON if callee is POISON else self._strict(self.resolve(callee), *given)
+        raise UserError(
+            f"this kind of expression ({type(node).__name__}) is not part of TVMScript",
+            "a module is read, never run: write the value out",
+        )
+
+    def _sequence(self, nodes: Iterable[ast.expr]) -> tuple[object, ...]:
+        values: list[object] = []
+        for node in nodes:
+            if not isinstance(node, ast.Starred):
+                values.append(self.evaluate(node))
+            elif isinstance(inner := self.evaluate(node.value), ShapeValue):
+                values += inner.sizes
+            elif isinstance(inner, tuple) or inner is POISON:
+                values += inner if isinstance(inner, tuple) else [POISON]
+            else:
+                raise UserError(f"cannot unpack {describe(inner)}")
+        # Tuples of tuples share their parts, so a few lines could describe more items than any walk can visit.
+        pending, count = list(values), 0
+        while pending:
+            if (count := count + 1) > _MAX_ITEMS:
+                raise UserError(f"a tuple holds at most {_MAX_ITEMS} items in all", "pass large data as a parameter")
+            if isinstance(item := pending.pop(), tuple):
+                pending += item
+        return tuple(values)
+
+    @staticmethod
+    def _strict(function: Callable[..., object], *operands: object) -> object:
+        return POISON if is_poisoned(operands) else function(*operands)
+
+    # What follows is for each kind of function to extend.
+
+    def look_up(self, name: str) -> object:
+        if name not in self.scope:
+            hint = suggestion(name, self.scope) or "a name must be a parameter, or be assigned on an earlier line"
+            raise UserError(f"{name!r} is not defined", hint)
+        value = self.scope[name]
+        return self.symbol(value.name) if isinstance(value, SymbolName) else value
+
+    def symbol(self, name: str) -> Index:
+        raise UserError(f"the symbol {name!r} has no value outside a function", "use it in a function's signature")
+
+    def member(self, owner: object, name: str) -> object:
+        if isinstance(owner, Dotted):
+            return owner.member(name)
+        raise UserError(f"{describe(owner)} has no attribute {name!r}", "a module is read, never run")
+
+    def item(self, owner: object, key: object) -> object:
+        items = owner.sizes if isinstance(owner, ShapeValue) else owner
+        if isinstance(items, tuple | dict) and isinstance(key, int | str | slice):
+            try:
+                return items[key]  # type: ignore[index]
+            except (LookupError, TypeError, ValueError):
+                raise UserError(f"{describe(owner)} has no item {describe(key)}", "items count from 0") from None
+        raise UserError(f"cannot index {describe(owner)} with {describe(key)}", "only tuples and shapes have items")
+
+    def operate(self, op: type[ast.AST], *operands: object) -> object:
+        numbers = all(isinstance(operand, int | float) for operand in operands)
+        sizes = op not in (ast.Div, ast.Pow) and all(isinstance(operand, int | Symbolic) for operand in operands)
+        if op not in _ARITHMETIC or not (numbers or sizes):
+            raise UserError(
+                f"the operator {op.__name__} does not apply to {' and '.join(map(describe, operands))}",
+                "sizes take +, -, *, // and %",
+            )
+        if op in (ast.Div, ast.FloorDiv, ast.Mod) and operands[1] == 0:
+            raise UserError("division by zero", "check the divisor")
+        try:
+            if op is ast.Pow:
+                _bounded(float(operands[0]) ** operands[1])  # type: ignore[arg-type, operator]
+            return _bounded(_ARITHMETIC[op](*operands))
+        except ArithmeticError:
+            raise UserError("this number is too large", "integers must fit in 64 bits") from None
+
+    def resolve(self, callee: object) -> Callable[[Sequence[object], Mapping[str, object]], object]:
+        """What calling `callee` does. It is asked even if an argument is poison, so every unknown name is reported."""
+        if not isinstance(callee, Dotted):
+            raise UserError(f"cannot call {describe(callee)}", "a module is read, never run")
+        if callee.path not in self.builtins:
+            hint = suggestion(callee.path, self.callable_names()) or "docs/tvmscript.md lists what a module may use"
+            raise UserError(f"{callee.path} is not supported", hint)
+        builtin = self.builtins[callee.path]
+
+        def call(args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+            bound = read_arguments(callee.path, builtin, args, kwargs, skipped=1)
+            return builtin(self, *bound.args, **bound.kwargs)
+
+        return call
+
+    def callable_names(self) -> Iterable[str]:
+        return self.builtins
+
+    def assign(self, target: ast.expr, value: object) -> None:
+        match target:
+            case ast.Name(id=name):
+                self.scope[name] = value
+            case ast.Tuple(elts=targets) | ast.List(elts=targets):
+                items = value.sizes if isinstance(value, ShapeValue) else value
+                fits = isinstance(items, tuple) and len(items) == len(targets)
+                for position, each in enumerate(targets):
+                    self.assign(each, items[position] if fits and isinstance(items, tuple) else POISON)
+                if not fits and value is not POISON:
+                    raise UserError(
+                        f"cannot unpack {describe(value)} into {len(targets)} names", "give one name a field"
+                    )
+            case _:
+                raise UserError("only names can be assigned to", "values never change: give the new one a new name")
+
+
+def _dictionary(keys: tuple[object, ...], values: tuple[object, ...]) -> dict[object, object]:
+    if not all(isinstance(key, str) for key in keys):
+        raise UserError("the keys of a dict must be strings", 'as in {"num_input": 1}')
+    return dict(zip(keys, values, strict=True))
+
+
+def _bounded(value: object) -> object:
+    """Keeps a short text from describing a huge number or polynomial."""
+    if isinstance(value, complex):
+        raise UserError("the result is not a real number", "check the sign of the base")
+    if isinstance(value, int | Symbolic):
+        if any(abs(coefficient) >= 2**64 for _, coefficient in terms(value)):
+            raise UserError("this number is too large", "integers must fit in 64 bits")
+        if isinstance(value, Symbolic) and (
+            sum(1 + len(monomial) for monomial, _ in terms(value)) > 4 * _MAX_TERMS
+            or value.depth > _MAX_SIZE_DEPTH
+            or len(str(value)) > 64 * _MAX_TERMS
+        ):
+            raise UserError("this size is too complicated", "pass it as a parameter instead")
+    return value

@@ -1,0 +1,156 @@
+"""Reads the top level of a file: imports, symbols, the module's class and its meshes."""
+
+import ast
+import fnmatch
+from collections.abc import Sequence
+
+import pydantic
+
+from api_schemas.mesh import MAX_DEVICES, Mesh
+from api_schemas.options import CompileOptions
+from compiler.errors import UserError, suggestion
+from compiler.frontend.builder import FunctionBuilder
+from compiler.frontend.tvmscript.arguments import convert
+from compiler.frontend.tvmscript.entry import read_entry
+from compiler.frontend.tvmscript.evaluator import Builtins, Evaluator
+from compiler.frontend.tvmscript.literals import LITERALS
+from compiler.frontend.tvmscript.relax import RelaxReader
+from compiler.frontend.tvmscript.report import Report
+from compiler.frontend.tvmscript.source import Source
+from compiler.frontend.tvmscript.values import POISON, Dotted, SymbolName
+from compiler.ir.graph import Function, Module
+
+_KNOWN_NAMES = {name: Dotted.of(name) for name in ("I", "R", "T", "tvm", "relax", "topi", "TypeVar", "float")}
+_TOP_LEVEL = Builtins(LITERALS)
+
+
+def parse(content: str | bytes, meshes: Sequence[Mesh], options: CompileOptions) -> Module:
+    """The graph of each public function. `meshes` replace the module's own, by index."""
+    reader = ModuleReader(Source(content))
+    reader.read_block(reader.source.statements)
+    meshes = (*meshes, *reader.meshes[len(meshes) :])
+    functions = [
+        read_entry(RelaxReader(reader, meshes, FunctionBuilder(name, reader.source.location(tree))), tree, options)
+        for name, tree in reader.entries.items()
+    ]
+    reader.report.raise_errors()
+    if not functions:
+        place = reader.source.location((reader.source.statements or [ast.Pass()])[-1])
+        raise UserError("the module has no public function", "decorate one with @R.function", place)
+    complete = tuple(filter(None, functions))
+    _check_option_names(options, complete)
+    return Module(complete, tuple(meshes), reader.report.warnings)
+
+
+def _check_option_names(options: CompileOptions, functions: Sequence[Function]) -> None:
+    names = sorted({port.name for function in functions for port in function.params})
+    unmatched = [("shapes", name) for name in options.shapes if name not in names]
+    unmatched += [("weights", glob) for glob in options.weights if not fnmatch.filter(names, glob)]
+    for option, name in unmatched:
+        hint = suggestion(name, names) or f"the parameters are {', '.join(names)}"
+        raise UserError(f"the option {option!r} names {name!r}, which is no parameter", hint)
+
+
+class ModuleReader(Evaluator):
+    builtins = _TOP_LEVEL
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source, Report(), _KNOWN_NAMES | {name: SymbolName(name) for name in source.type_parameters})
+        self.meshes: tuple[Mesh, ...] = ()
+        self.entries: dict[str, ast.FunctionDef] = {}
+        self._function_names: set[str] = set()
+        self._class_name: str | None = None
+
+    def read_block(self, statements: Sequence[ast.stmt]) -> None:
+        for statement in statements:
+            with self.at(statement):
+                self._read_statement(statement)
+
+    def _read_statement(self, statement: ast.stmt) -> None:
+        match statement:
+            case ast.Import(names=aliases):
+                for alias in aliases:
+                    root = alias.name.partition(".")[0]
+                    self.scope[alias.asname or root] = Dotted.of(alias.name if alias.asname else root)
+            case ast.ImportFrom(module=package, names=aliases):
+                self.scope.update(
+                    {alias.asname or alias.name: Dotted.of(f"{package}.{alias.name}") for alias in aliases}
+                )
+            case ast.Assign(targets=[target], value=value) | ast.AnnAssign(target=target, value=ast.expr() as value):
+                self.assign(target, self.evaluate(value))
+            case ast.Expr(value=value):
+                self.evaluate(value)
+            case ast.ClassDef():
+                self._read_class(statement)
+            case ast.FunctionDef():
+                self._read_function(statement)
+            case ast.Pass():
+                pass
+            case _:
+                raise UserError(
+                    f"this kind of statement ({type(statement).__name__}) is not supported here",
+                    "a file holds imports, constants and one @I.ir_module class; it is read, never run",
+                )
+
+    def _read_class(self, tree: ast.ClassDef) -> None:
+        if self._class_name is not None:
+            raise UserError(f"there are two modules, {self._class_name} and {tree.name}", "send one at a time")
+        self._class_name = tree.name
+        self.scope[tree.name] = Dotted(tree.name)
+        self._decorator(tree, "I.ir_module")
+        self.read_block(tree.body)
+
+    def _read_function(self, tree: ast.FunctionDef) -> None:
+        if tree.name in self._function_names:
+            raise UserError(f"there are two functions named {tree.name}", "rename one")
+        self._function_names.add(tree.name)
+        flags = self._decorator(tree, "R.function")
+        if flags is not None and not flags.get("private"):
+            self.entries[tree.name] = tree
+
+    def _decorator(self, tree: ast.ClassDef | ast.FunctionDef, expected: str) -> dict[str | None, object] | None:
+        """The keyword arguments of the one decorator, or None if a fault in it was reported."""
+        if len(tree.decorator_list) != 1:
+            raise UserError(f"{tree.name} needs exactly one decorator", f"put @{expected} above it")
+        decorator = tree.decorator_list[0]
+        name, keywords = (decorator.func, decorator.keywords) if isinstance(decorator, ast.Call) else (decorator, [])
+        if (found := self.evaluate(name)) is POISON:
+            return None
+        if found != Dotted(expected):
+            raise UserError(f"@{ast.unparse(name)} is not supported", f"use @{expected}", self.source.location(name))
+        return {keyword.arg: self.evaluate(keyword.value) for keyword in keywords}
+
+
+@_TOP_LEVEL.define("TypeVar")
+def _type_variable(_: ModuleReader, name: str, **__: object) -> SymbolName:
+    if not name.isidentifier():
+        raise UserError(f"{name!r} cannot name a symbol", "use letters, digits and underscores")
+    return SymbolName(name)
+
+
+@_TOP_LEVEL.define("I.module_attrs", "I.vdevice")
+def _ignored(_: ModuleReader, *args: object, **kwargs: object) -> None:
+    """The request names the target, and the meshes name the devices."""
+
+
+@_TOP_LEVEL.define("I.module_global_infos")
+def _global_infos(reader: ModuleReader, global_infos: dict[str, object]) -> None:
+    reader.meshes = convert(global_infos.get("mesh", reader.meshes), tuple[Mesh, ...], '"mesh"')
+
+
+@_TOP_LEVEL.define("I.Range")
+def _range(_: ModuleReader, begin: int, end: int) -> tuple[int, ...]:
+    if end - begin > MAX_DEVICES:
+        raise UserError(f"a mesh holds at most {MAX_DEVICES} devices, not {end - begin}", "use a smaller mesh")
+    return tuple(range(begin, end))
+
+
+@_TOP_LEVEL.define("R.device_mesh", "R.dist.device_mesh")
+def _device_mesh(_: ModuleReader, shape: tuple[int, ...], device_ids: tuple[int, ...]) -> Mesh:
+    try:
+        return Mesh(shape=shape, devices=device_ids)
+    except pydantic.ValidationError as error:
+        message = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise UserError(
+            f"the mesh is not valid: {message}", "write one like R.device_mesh((2,), I.Range(0, 2))"
+        ) from None

@@ -1,0 +1,121 @@
+"""What TVMScript expressions evaluate to, besides numbers, strings, tuples, dicts, sizes and buffers."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from compiler.ir.dtypes import DType
+from compiler.ir.index import Symbolic
+from compiler.ir.placement import Placement
+from compiler.ir.scalar import Buffer
+from compiler.ir.shapes import Shape, shape_text
+
+# The longer ways to write a namespace, longest first.
+_NAMESPACES = {
+    "tvm.script.relax": "R", "tvm.script.tirx": "T", "tvm.script.tir": "T", "tvm.script.ir": "I",
+    "tvm.script.ir_module": "I.ir_module", "tvm.relax": "R", "tvm.topi": "topi", "typing.TypeVar": "TypeVar",
+    "relax": "R", "R.op": "R", "R.distributed": "R.dist", "tvm.tirx": "T", "tvm.tir": "T", "numpy": "np",
+}  # fmt: skip
+
+
+class Poison(enum.Enum):
+    """The value of an expression whose fault is already reported. What is made from it is poison too, silently."""
+
+    POISON = enum.auto()
+
+
+POISON = Poison.POISON
+
+
+def is_poisoned(value: object) -> bool:
+    if isinstance(value, dict):
+        value = tuple(value.values())
+    return value is POISON or (isinstance(value, tuple) and any(map(is_poisoned, value)))
+
+
+@dataclass(frozen=True)
+class Dotted:
+    """A name in one of TVM's namespaces, such as `R.nn.relu`, in its shortest spelling."""
+
+    path: str
+
+    @classmethod
+    def of(cls, path: str) -> Dotted:
+        first, *rest = path.split(".")
+        dotted = cls(_NAMESPACES.get(first, first))
+        for name in rest:
+            dotted = dotted.member(name)
+        return dotted
+
+    def member(self, name: str) -> Dotted:
+        path = f"{self.path}.{name}"
+        return Dotted(_NAMESPACES.get(path, path))
+
+
+@dataclass(frozen=True)
+class SymbolName:
+    """What `n = T.int64()` or `TypeVar("n")` declares: a name that each function gives a symbol of its own."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class ShapeValue:
+    sizes: Shape
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """An annotation, which may leave out anything: None stands for that, also in place of one size."""
+
+    shape: tuple[int | Symbolic | None, ...] | None
+    dtype: DType | None
+    placement: Placement | None = None
+
+
+@dataclass(frozen=True)
+class ShapeType:
+    shape: tuple[int | Symbolic | None, ...] | None
+
+
+@dataclass(frozen=True)
+class TupleType:
+    fields: tuple[Type, ...]
+
+
+@dataclass(frozen=True)
+class AnyType:
+    pass
+
+
+Type: TypeAlias = TensorType | ShapeType | TupleType | AnyType
+
+
+def describe(value: object) -> str:
+    """A value as a message shows it."""
+    match value:
+        case Buffer(shape=shape, dtype=dtype):
+            return f"a {dtype} tensor of shape {shape_text(shape)}"
+        case TensorType(shape=shape, dtype=dtype):
+            return f"R.Tensor({'?' if shape is None else _sizes_text(shape)}, {dtype or '?'})"
+        case ShapeValue(sizes=sizes):
+            return f"the shape {shape_text(sizes)}"
+        case ShapeType(shape=shape):
+            return f"R.Shape({'?' if shape is None else _sizes_text(shape)})"
+        case TupleType(fields=fields):
+            return f"a tuple of {len(fields)}"
+        case Dotted(path=path):
+            return path
+        case tuple():
+            return f"a tuple of {len(value)}"
+        case Symbolic():
+            return f"the symbolic size {value}"
+        case None | bool() | int() | float() | str():
+            return text if len(text := repr(value)) <= 60 else text[:57] + "..."
+    return f"a value of another kind ({type(value).__name__})"
+
+
+def _sizes_text(sizes: tuple[int | Symbolic | None, ...]) -> str:
+    return f"({', '.join('?' if size is None else str(size) for size in sizes)}{',' * (len(sizes) == 1)})"

@@ -1,0 +1,107 @@
+"""Assigns each stage to the kernels that compute it, in one pass from the results back to the inputs.
+
+Only indices are followed here, and no expression is built, so the work is linear in the length of the program.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from compiler.fusion import rules
+from compiler.fusion.groups import Access, Group
+from compiler.ir.contraction import Contraction
+from compiler.ir.index import Axis
+from compiler.ir.node import find, replace, substitute
+from compiler.ir.scalar import Apply, Buffer, Load, is_costly
+from compiler.ir.shapes import estimate
+from compiler.ir.stages import Stage, Step
+
+Readers = Mapping[Group, Collection[Access]]
+
+
+def group_stages(steps: Sequence[Step], results: Collection[Buffer]) -> tuple[list[Group | Step], dict[Buffer, str]]:
+    """The groups and other steps in an order in which they can run, and why each buffer between them is needed."""
+    expanding = _expanding_stages(steps)
+    in_memory = dict.fromkeys(results, "it is a result")
+    readers: defaultdict[Buffer, dict[Group, dict[Access, None]]] = defaultdict(dict)
+    ordered: list[Group | Step] = []
+    for number, step in reversed(list(enumerate(steps))):
+        if not isinstance(step, Stage):
+            in_memory |= dict.fromkeys(step.inputs, f"{step.origins[0].op} reads it from memory")
+            ordered.append(step)
+            continue
+        stage = _with_own_reduction_axes(step, number)
+        groups: dict[Group, dict[Access, None]] = {}
+        for output in stage.outputs:
+            for group, accesses in readers.pop(output, {}).items():
+                groups.setdefault(group, {}).update(accesses)
+        needed = next((in_memory[output] for output in stage.outputs if output in in_memory), None)
+        if reason := needed or _objection(stage, groups, step in expanding):
+            in_memory |= dict.fromkeys(stage.outputs, reason)
+            ordered.append(own := Group(stage))
+            groups = {own: {Access(_all_of(stage), is_factor=False, depth=0): None}}
+        for group, accesses in groups.items():
+            _inline(stage, group, accesses, readers)
+    return ordered[::-1], in_memory
+
+
+def _all_of(stage: Stage) -> tuple[Axis | int, ...]:
+    return tuple(0 if axis.extent == 1 else axis for axis in stage.axes)
+
+
+def _objection(stage: Stage, readers: Readers, expands: bool) -> str | None:
+    if len(readers) > 1 and not (rules.is_layout(stage) or (expands and _only_factors(readers))):
+        return "several kernels read it"
+    for group, accesses in readers.items():
+        if reason := rules.illegal(stage, group, accesses) or rules.unprofitable(stage, group, accesses, expands):
+            return reason
+    return None
+
+
+def _only_factors(readers: Readers) -> bool:
+    return all(access.is_factor for accesses in readers.values() for access in accesses)
+
+
+def _inline(
+    stage: Stage,
+    group: Group,
+    accesses: Collection[Access],
+    readers: defaultdict[Buffer, dict[Group, dict[Access, None]]],
+) -> None:
+    """The group now reads what the stage reads."""
+    places: dict[object, Access] = {}
+    for access in accesses:
+        other = places.get(access.indices, access)
+        places[access.indices] = Access(
+            access.indices, access.is_factor or other.is_factor, max(access.depth, other.depth)
+        )
+    if stage is not group.root:
+        group.inlined.append(stage)
+        group.size += len(places)
+    factors = find(contraction.reduction, Load) if (contraction := Contraction.of(stage)) else []
+    for place in places.values():
+        if stage.reductions:
+            group.take_reduction(stage, place.indices)
+        values = dict(zip(stage.axes, place.indices, strict=True))
+        for load in stage.loads:
+            depth = place.depth + max(value.depth for value in stage.values) - load.depth
+            access = Access(substitute(load.indices, values), place.is_factor or load in factors, depth + 1)
+            readers[load.buffer].setdefault(group, {})[access] = None
+
+
+def _with_own_reduction_axes(stage: Stage, number: int) -> Stage:
+    """So that inlining one reduction into another cannot capture an axis."""
+    names = {axis: Axis(f"{axis.name}_{number}", axis.extent) for each in stage.reductions for axis in each.axes}
+    return stage.with_values(replace(stage.values, names)) if names else stage
+
+
+def _expanding_stages(steps: Sequence[Step]) -> set[Step]:
+    """The cheap stages whose result is larger than each tensor that it is computed from: decoded weights, say."""
+    footprints: dict[Buffer, int] = {}
+    expanding: set[Step] = set()
+    for step in steps:
+        if isinstance(step, Stage) and not step.reductions and not any(map(is_costly, find(step.values, Apply))):
+            footprint = max((footprints.get(each, estimate(each.bytes)) for each in step.inputs), default=0)
+            footprints |= dict.fromkeys(step.outputs, footprint)
+            if footprint < estimate(step.outputs[0].bytes):
+                expanding.add(step)
+    return expanding

@@ -1,0 +1,79 @@
+"""What keeps a stage from being inlined into a group. Each function gives the reason, or None if there is none."""
+
+from collections.abc import Collection
+
+from compiler.fusion.groups import Access, Group, row_of
+from compiler.ir.axes import split_axes
+from compiler.ir.contraction import Contraction
+from compiler.ir.dtypes import DType
+from compiler.ir.index import Axis, nonnegative
+from compiler.ir.node import Node, find, free_variables, substitute, walk
+from compiler.ir.reductions import Reduced
+from compiler.ir.scalar import Apply, Checked, Load, Select
+from compiler.ir.shapes import volume
+from compiler.ir.stages import Stage
+
+_MAX_GROUP_SIZE = 256
+_MAX_DEPTH = 160
+_MAX_INDEX_LENGTH = 400
+_MAX_EVALUATIONS = 4
+
+
+def is_layout(stage: Stage) -> bool:
+    """Whether the stage only moves or widens elements, so that inlining it costs nothing but index arithmetic."""
+    return not any(map(_computes, walk(stage.values)))
+
+
+def _computes(node: Node) -> bool:
+    match node:
+        case Apply(primitive="cast", operands=(operand,)):
+            return node.dtype is not operand.dtype.wide
+        case Apply(operands=operands):
+            return operands[0].dtype is not DType.BOOL or bool(find(operands, Load))
+        case Select(condition=condition):
+            return bool(find(condition, Load))
+    return isinstance(node, Reduced | Checked)
+
+
+def illegal(stage: Stage, group: Group, accesses: Collection[Access]) -> str | None:
+    """Reasons of correctness, and of what a schedule can run."""
+    places = {access.indices for access in accesses}
+    # A reduction or a check is evaluated whatever guards the place, so the place must exist.
+    if stage.reductions or find(stage.values, Checked):
+        if not all(Load(stage.outputs[0], indices).is_in_bounds for indices in places):
+            return "it is read at indices that are not known to be in range"
+    if not stage.reductions:
+        return None
+    if len(places) > 1 or not set(find(indices := places.pop(), Axis)) <= set(group.root.axes):
+        return "several of its results are needed for each element"
+    is_contraction = Contraction.of(stage) is not None
+    if group.has_contraction or (is_contraction and group.row is not None):
+        return "a matrix product shares its kernel with no other reduction"
+    if group.row is not None and set(group.row) != set(row_of(stage, indices)):
+        return "it reduces over other rows than the kernel's other reductions"
+
+    axes, values = split_axes(group.root.axes, indices)
+    used = [axis for index in substitute(indices, values) for axis in axes if axis in free_variables(index)]
+    if len(set(used)) < len(used) or not nonnegative(stage.outputs[0].size - volume(used)):
+        return "the kernel's loops do not line up with its results"
+    if is_contraction and any(axis not in used and axis.extent != 1 for axis in axes):
+        return "its result is broadcast"
+    return None
+
+
+def unprofitable(stage: Stage, group: Group, accesses: Collection[Access], expands: bool) -> str | None:
+    """Reasons of speed, at run time or at compile time. A stage `expands` if it is larger than what it is made from."""
+    places = {access.indices for access in accesses}
+    if (
+        group.size + len(places) > _MAX_GROUP_SIZE
+        or max(access.depth for access in accesses) + stage.depth > _MAX_DEPTH
+        or any(len(str(indices)) > _MAX_INDEX_LENGTH for indices in places)
+    ):
+        return "the kernel is as large as is worth compiling"
+    if is_layout(stage):
+        return None
+    if len(places) > _MAX_EVALUATIONS:
+        return f"each element would be computed {len(places)} times"
+    if any(access.is_factor for access in accesses) and not expands:
+        return "a matrix product would compute each element many times"
+    return None

@@ -1,0 +1,165 @@
+"""Prints every IR for people to read."""
+
+import io
+import itertools
+import zipfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from compiler.ir.graph import Function, Module, Port
+from compiler.ir.loops import Assign, Call, Define, Fail, For, If, Kernel, Launch, Let, Routine, Statement, Write
+from compiler.ir.node import Node, find, walk
+from compiler.ir.plan import Plan
+from compiler.ir.reductions import Reducer
+from compiler.ir.scalar import TRUE, Buffer, Expr
+from compiler.ir.shapes import shape_text
+from compiler.ir.stages import Collective, Program, Require, Stage, Step
+
+
+def show(result: object) -> str:
+    """The result of any stage of the pipeline."""
+    return "\n".join(_lines(result)) + "\n"
+
+
+def _lines(result: object) -> Iterator[str]:
+    match result:
+        case str():
+            yield result
+        case bytes() if zipfile.is_zipfile(archive := io.BytesIO(result)):
+            yield zipfile.ZipFile(archive).read("manifest.json").decode()
+        case bytes():
+            yield f"model.so: {len(result)} bytes"
+        case Module(functions=functions):
+            yield from itertools.chain.from_iterable(map(_function, functions))
+        case list():
+            yield from itertools.chain.from_iterable(map(_lines, result))
+            programs = [each for each in result if isinstance(each, Program)]
+            for routine in find(tuple(each.setup + each.steps for each in programs), Routine):
+                yield from _routine(routine)
+        case Program():
+            yield from _program(result)
+        case Plan(program=program, slots=slots, prepare=prepare, run=run):
+            yield from _program(program)
+            yield f"slots: {_names(slots)}"
+            for name, phase in (("setup", prepare), ("call", run)):
+                yield f"workspace of the {name}: {phase.workspace_bytes} bytes"
+                yield from _indented(f"{_typed(buffer)} at {offset}" for buffer, offset in phase.offsets.items())
+
+
+def _indented(lines: Iterable[str]) -> Iterator[str]:
+    return (f"    {line}" for line in lines)
+
+
+def _typed(buffer: Buffer) -> str:
+    return f"{buffer.name}: {buffer.dtype}{list(buffer.shape)}"
+
+
+def _names(buffers: Iterable[Buffer]) -> str:
+    return ", ".join(buffer.name for buffer in buffers)
+
+
+def _function(function: Function) -> Iterator[str]:
+    labels = {buffer: name for name, buffer in reversed(list(function.names.items()))}
+
+    def value(buffer: Buffer) -> str:
+        placement = f" on {function.placements[buffer]}" if buffer in function.placements else ""
+        return _typed(buffer) + (f' "{labels[buffer]}"' if buffer in labels else "") + placement
+
+    def port(each: Port) -> str:
+        if each.kind == "tuple":
+            return f"({', '.join(map(port, each.fields))})"
+        return value(each.buffer) if each.buffer else f"shape {shape_text(each.sizes)}"
+
+    def argument(each: object) -> str:
+        if isinstance(each, tuple):
+            return f"[{', '.join(map(argument, each))}]"
+        return each.name if isinstance(each, Buffer) else str(each)
+
+    yield f"function {function.name}:"
+    yield from _indented(f"{'weight' if each.is_weight else 'input'} {port(each)}" for each in function.params)
+    yield from _indented(f"constant {value(each)}" for each in function.constants)
+    for operation in function.operations:
+        arguments = ", ".join(f"{name}={argument(each)}" for name, each in operation.arguments.items())
+        yield f"    {', '.join(map(value, operation.results))} = {operation.op}({arguments})"
+    yield f"    return {port(function.result)}\n"
+
+
+def _program(program: Program) -> Iterator[str]:
+    yield f"program {program.name}({', '.join(map(_typed, program.inputs))}) -> {_names(program.outputs)}"
+    for title, steps in (("setup", program.setup), ("call", program.steps)):
+        if steps:
+            yield f"{title}:"
+            yield from _indented(itertools.chain.from_iterable(map(_step, steps)))
+    yield ""
+
+
+def _step(step: Step) -> Iterator[str]:
+    outputs = ", ".join(map(_typed, step.outputs))
+    yield "# " + ", ".join(map(str, step.origins))
+    match step:
+        case Stage(axes=axes, values=values):
+            yield f"{outputs} = for {', '.join(f'{axis} < {axis.extent}' for axis in axes) or 'one element'}:"
+            yield from _indented(_expressions(values))
+        case Require(condition=condition, message=message):
+            yield f"require {condition}: {message!r}"
+        case Collective(kind=kind, source=source, mesh_axes=mesh_axes):
+            how = step.reducer or f"dim={step.dim}, chunk={step.chunk}"
+            yield f"{outputs} = {kind}({source.name}, {how}, mesh_axes={list(mesh_axes)})"
+        case Launch(kernel=kernel, inputs=inputs, sizes=sizes):
+            yield f"{outputs} = launch {kernel.name}({_names(inputs)}; {', '.join(map(str, sizes))})"
+        case _:
+            yield f"{outputs} = {type(step).__name__.lower()}({_names(step.inputs)})"
+
+
+def _expressions(values: Sequence[Expr]) -> Iterator[str]:
+    """Parts that are used twice, or are long, are given names. Each is meant in the scope of its uses."""
+    nodes = list(walk(tuple(values), lambda node: not isinstance(node, Reducer)))
+    uses = Counter(child for node in nodes for child in node.children)
+    texts: dict[Node, str] = {}
+    numbers = itertools.count()
+    for node in nodes:
+        if isinstance(node, Expr):
+            texts[node] = node.spell(texts.__getitem__)
+            if len(texts[node]) > (24 if uses[node] > 1 else 80) and node not in values:
+                name = f"t{next(numbers)}"
+                yield f"{name} = {texts[node]}"
+                texts[node] = name
+    yield ", ".join(texts[value] for value in values)
+
+
+def _routine(routine: Routine) -> Iterator[str]:
+    parameters = f"{', '.join(map(_typed, routine.buffers))}; {', '.join(map(str, routine.sizes))}"
+    if isinstance(routine, Kernel):
+        yield f"kernel {routine.name}({parameters}) for task < {routine.task.extent}:"
+        yield from _indented(f"scratch {_typed(buffer)}" for buffer in routine.scratch)
+    else:
+        yield f"routine {routine.name}({parameters}):"
+    yield from _block(routine.body)
+    yield ""
+
+
+def _block(statements: Sequence[Statement]) -> Iterator[str]:
+    return _indented(itertools.chain.from_iterable(map(_statement, statements)))
+
+
+def _statement(statement: Statement) -> Iterator[str]:
+    match statement:
+        case Let(variable=variable, value=value, mutable=mutable):
+            lanes = f"x{variable.lanes}" if variable.lanes > 1 else ""
+            yield f"{'var' if mutable else 'let'} {variable}: {variable.dtype}{lanes} = {value}"
+        case Assign(variable=variable, value=value):
+            yield f"{variable} = {value}"
+        case Define(symbol=symbol, value=index):
+            yield f"let {symbol} = {index}"
+        case Write(place=place, value=value, mask=mask):
+            yield f"{place.spell(repr)} = {value}" + ("" if mask is TRUE else f" where {mask}")
+        case For(axis=axis, body=body):
+            yield f"for {axis} < {axis.extent}:"
+            yield from _block(body)
+        case If(condition=condition, body=body):
+            yield f"if {condition}:"
+            yield from _block(body)
+        case Call(routine=routine, places=places, sizes=sizes):
+            yield f"{routine.name}({', '.join(place.spell(repr) for place in places)}; {', '.join(map(str, sizes))})"
+        case Fail(message=message):
+            yield f"fail {message!r}"

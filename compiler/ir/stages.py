@@ -1,0 +1,133 @@
+"""The second IR: what one device computes, as a list of steps over buffers that are each written once.
+
+Most steps are stages, which give a tensor element by element. An op's body is a few of them, a function is its
+ops' bodies end to end, and fusion inlines one stage into another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from compiler.errors import Location
+from compiler.ir.index import Axis, Index, Symbol
+from compiler.ir.node import Node, find
+from compiler.ir.reductions import Reduction
+from compiler.ir.scalar import Buffer, Expr, Load
+from compiler.ir.shapes import Shape, axes_over
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The op in the source that a step does the work of."""
+
+    op: str
+    location: Location | None
+
+    def __str__(self) -> str:
+        return f"{self.op} (line {self.location.line})" if self.location else self.op
+
+
+class Step(Node):
+    origins: tuple[Origin, ...]
+    outputs: tuple[Buffer, ...]
+
+    @cached_property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return tuple(buffer for buffer in find(self, Buffer) if buffer not in self.outputs)
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether the step must run, and in its place, even if nothing reads its outputs."""
+        return False
+
+
+class Stage(Step):
+    """Each output holds its value at every point of `axes`, in row-major order."""
+
+    axes: tuple[Axis, ...]
+    values: tuple[Expr, ...]
+
+    def binds(self) -> Iterable[Node]:
+        return self.axes
+
+    @cached_property
+    def loads(self) -> tuple[Load, ...]:
+        return tuple(find(self.values, Load))
+
+    @cached_property
+    def reductions(self) -> tuple[Reduction, ...]:
+        """Inner ones first."""
+        return tuple(find(self.values, Reduction))
+
+    def with_values(self, values: tuple[Expr, ...], axes: tuple[Axis, ...] | None = None) -> Stage:
+        return Stage(self.origins, self.outputs, self.axes if axes is None else axes, values)
+
+
+def copy(source: Buffer, target: Buffer, origins: tuple[Origin, ...], offset: Shape | None = None) -> Stage:
+    """Fills `target` from the block of `source` that starts at `offset`."""
+    axes = axes_over(target.shape, "i")
+    indices = tuple(axis + start for axis, start in zip(axes, offset, strict=True)) if offset else axes
+    return Stage(origins, (target,), axes, (source[indices],))
+
+
+class Require(Step):
+    """Fails the call unless a condition on sizes holds."""
+
+    condition: Expr
+    message: str
+
+    @property
+    def has_effect(self) -> bool:
+        return True
+
+
+class Collective(Step):
+    """An exchange within each group of devices that differ only along `mesh_axes`. Every device takes part.
+
+    `all_reduce` combines the sources with the monoid `reducer`. `all_gather` joins them along `dim`, where each
+    device holds `chunk` indices, or what is left of the output's extent.
+    """
+
+    kind: Literal["all_reduce", "all_gather"]
+    source: Buffer
+    mesh_axes: tuple[int, ...]
+    cause: str
+    reducer: str = ""
+    dim: int = 0
+    chunk: Index = 0
+
+
+@dataclass(frozen=True)
+class Block:
+    """Where a shard starts in its whole tensor, and into how many parts each dimension of that is cut."""
+
+    offset: Shape
+    parts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    """One function, as each device runs it. Inputs and outputs are that device's shards."""
+
+    name: str
+    symbols: tuple[Symbol, ...]
+    inputs: tuple[Buffer, ...]
+    weights: frozenset[Buffer]
+    """The inputs that stay the same from call to call: weight parameters and constants."""
+    outputs: tuple[Buffer, ...]
+    steps: tuple[Step, ...]
+    blocks: Mapping[Buffer, Block] = field(default_factory=dict)
+    """The inputs and outputs that are shards, and not whole."""
+    setup: tuple[Step, ...] = ()
+    """Work on weights alone, done once ahead of `steps`."""
+    unfused: Mapping[Buffer, str] = field(default_factory=dict)
+    """Why a buffer is written to memory rather than computed where it is used."""
+
+    @property
+    def prepared(self) -> tuple[Buffer, ...]:
+        """What `setup` leaves behind for `steps`."""
+        read = {buffer for step in self.steps for buffer in step.inputs}
+        return tuple(buffer for step in self.setup for buffer in step.outputs if buffer in read)

@@ -1,0 +1,61 @@
+"""Activation functions."""
+
+import math
+
+from compiler.ir.arithmetic import exp, sigmoid
+from compiler.ir.scalar import Expr, apply, select
+from compiler.ops.operands import float_dtype, number_dtype
+from compiler.ops.registry import op
+from compiler.ops.tensor import Tensor, pointwise, widened
+
+
+@op("nn.relu")
+def relu(data: Tensor) -> Tensor:
+    number_dtype(data)
+    return pointwise(lambda x: apply("max", x, 0), data)
+
+
+@op("nn.relu6")
+def relu6(data: Tensor) -> Tensor:
+    number_dtype(data)
+    return pointwise(lambda x: apply("min", apply("max", x, 0), 6), data)
+
+
+@op("nn.leakyrelu")
+def leakyrelu(data: Tensor, alpha: float = 0.01) -> Tensor:
+    float_dtype(data)
+    return widened(lambda x: select(x > 0, x, x * alpha), data)
+
+
+@op("nn.gelu")
+def gelu(data: Tensor) -> Tensor:
+    float_dtype(data)
+    return widened(lambda x: x * (0.5 + 0.5 * apply("erf", x * math.sqrt(0.5))), data)
+
+
+@op("nn.gelu_tanh")
+def gelu_tanh(data: Tensor) -> Tensor:
+    float_dtype(data)
+    # (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel for negative u.
+    return widened(lambda x: x * sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)), data)
+
+
+@op("nn.silu")
+def silu(data: Tensor) -> Tensor:
+    float_dtype(data)
+    return widened(lambda x: x / (1 + exp(-x)), data)
+
+
+@op("nn.selu")
+def selu(data: Tensor) -> Tensor:
+    float_dtype(data)
+    return widened(lambda x: 1.0507009873554805 * select(x > 0, x, 1.6732632423543772 * apply("expm1", x)), data)
+
+
+@op("nn.softplus")
+def softplus(data: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    def element(x: Expr) -> Expr:
+        return select(x * beta > threshold, x, apply("log1p", exp(x * beta)) / beta)
+
+    float_dtype(data)
+    return widened(element, data)

@@ -1,0 +1,53 @@
+"""Checks that many ops make of their operands."""
+
+from collections.abc import Sequence
+
+from compiler.errors import UserError
+from compiler.ir.dtypes import DType
+from compiler.ops.tensor import Tensor
+
+
+def common_dtype(*tensors: Tensor) -> DType:
+    dtypes = list(dict.fromkeys(tensor.dtype for tensor in tensors))
+    if len(dtypes) > 1:
+        raise UserError(
+            f"the operands must have one dtype, not {' and '.join(dtypes)}",
+            f'convert one first, as in R.astype(x, "{dtypes[0]}")',
+        )
+    return dtypes[0]
+
+
+def float_dtype(*tensors: Tensor) -> DType:
+    if not (dtype := common_dtype(*tensors)).is_float:
+        raise UserError(f"it needs floating-point operands, not {dtype}", 'convert with R.astype(x, "float32")')
+    return dtype
+
+
+def number_dtype(*tensors: Tensor) -> DType:
+    if (dtype := common_dtype(*tensors)) is DType.BOOL:
+        raise UserError("it needs numbers, not bool", 'convert with R.astype(x, "int32")')
+    return dtype
+
+
+def bits_dtype(*tensors: Tensor) -> DType:
+    if (dtype := common_dtype(*tensors)).is_float:
+        raise UserError(f"it needs integer or bool operands, not {dtype}", 'convert with R.astype(x, "int32")')
+    return dtype
+
+
+def dimension(axis: int, rank: int) -> int:
+    """The dimension that an axis names. Negative axes count from the end."""
+    if not -rank <= axis < rank:
+        raise UserError(
+            f"axis {axis} is out of range for {rank} dimensions",
+            f"axes run from {-rank} to {rank - 1}" if rank else None,
+        )
+    return axis % rank
+
+
+def dimensions(axes: Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    """The distinct dimensions that the axes name, in their order. None names them all."""
+    dims = tuple(range(rank) if axes is None else (dimension(axis, rank) for axis in axes))
+    if len(set(dims)) != len(dims):
+        raise UserError(f"an axis is repeated in {list(axes or ())}", "name each axis once")
+    return dims

@@ -1,0 +1,74 @@
+"""Reductions over some axes of a tensor. Half types are accumulated in float32."""
+
+from collections.abc import Callable
+
+from compiler.ir.dtypes import DType
+from compiler.ir.index import product
+from compiler.ir.scalar import Expr, apply, cast, index_value, widen
+from compiler.ops.elementwise import astype
+from compiler.ops.operands import common_dtype, dimensions, float_dtype, number_dtype
+from compiler.ops.registry import op
+from compiler.ops.tensor import Indices, Tensor, accumulate, pointwise
+
+Axes = tuple[int, ...] | None
+
+
+def reduce(reducer: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    """The reduction as it is accumulated, before any rounding to a half type."""
+    rank = len(x.shape)
+    reduced = sorted(dimensions(axis, rank))
+    kept = [dim for dim in range(rank) if keepdims or dim not in reduced]
+
+    def element(i: Indices, k: Indices) -> Expr:
+        indices = dict(zip(kept, i, strict=True)) | dict(zip(reduced, k, strict=True))
+        return widen(x[tuple(indices[dim] for dim in range(rank))])
+
+    shape = [1 if dim in reduced else x.shape[dim] for dim in kept]
+    return accumulate(reducer, shape, [x.shape[dim] for dim in reduced], element)
+
+
+def wide_mean(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    count = product(x.shape[dim] for dim in dimensions(axis, len(x.shape)))
+    # An integer sum is taken in 64 bits: the count need not even fit the type of the elements.
+    addends = x if x.dtype.is_float else astype(x, DType.INT64 if x.dtype.is_signed else DType.UINT64)
+    return pointwise(
+        lambda total: total / cast(index_value(count), total.dtype), reduce("sum", addends, axis, keepdims)
+    )
+
+
+def centred(x: Tensor, axis: Axes) -> Tensor:
+    return pointwise(lambda value, centre: widen(value) - centre, x, wide_mean(x, axis, keepdims=True))
+
+
+def mean_square(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    return wide_mean(pointwise(lambda value: widen(value) * widen(value), x), axis, keepdims)
+
+
+def _monoid_op(name: str, accepts: Callable[[Tensor], DType]) -> None:
+    @op(name)
+    def body(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return astype(reduce(name, x, axis, keepdims), accepts(x))
+
+
+_monoid_op("sum", number_dtype)
+_monoid_op("prod", number_dtype)
+_monoid_op("max", common_dtype)
+_monoid_op("min", common_dtype)
+
+
+@op("mean")
+def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return astype(wide_mean(x, axis, keepdims), number_dtype(x))
+
+
+@op("variance")
+def variance(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """In two passes, since the mean of squares less the squared mean loses every digit far from zero."""
+    dtype = float_dtype(x)
+    return astype(mean_square(centred(x, axis), axis, keepdims), dtype)
+
+
+@op("std")
+def std(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    dtype = float_dtype(x)
+    return pointwise(lambda spread: cast(apply("sqrt", spread), dtype), mean_square(centred(x, axis), axis, keepdims))

@@ -1,0 +1,129 @@
+"""The vocabulary that op bodies are written in. Bodies are traced once, into data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
+
+from compiler.errors import UserError
+from compiler.ir.index import Axis, Index
+from compiler.ir.node import Node, rewrite
+from compiler.ir.reductions import monoid
+from compiler.ir.scalar import FALSE, TRUE, Buffer, Expr, Load, cast, same
+from compiler.ir.shapes import Shape, axes_over, extents, shape_text
+from compiler.ir.stages import Origin, Require, Stage, Step
+
+Tensor: TypeAlias = Buffer
+Indices: TypeAlias = tuple[Index, ...]
+
+
+class Check(Node):
+    """A condition on sizes that could not be decided at compile time."""
+
+    condition: Expr
+    message: str
+
+
+class Definition(Node):
+    """A stage whose outputs have no names yet."""
+
+    axes: tuple[Axis, ...]
+    values: tuple[Expr, ...]
+    checks: tuple[Check, ...]
+
+    def binds(self) -> Iterable[Node]:
+        return self.axes
+
+
+class Derived(Buffer):
+    """A tensor that the op being traced computes."""
+
+    definition: Definition
+    field: int
+
+
+def require(condition: Expr, message: str, hint: str | None = None) -> tuple[Check, ...]:
+    """Refuse now if the condition is false whatever the sizes. If it depends on them, give a check for `compute`."""
+    if condition is FALSE:
+        raise UserError(message, hint)
+    return () if condition is TRUE else (Check(condition, message),)
+
+
+def compute_all(
+    shape: Sequence[Index], elements: Callable[[Indices], Sequence[Expr]], checks: Iterable[Check] = ()
+) -> tuple[Tensor, ...]:
+    """Several tensors of one shape that are computed together."""
+    axes = axes_over(shape, "i")
+    definition = Definition(axes, tuple(elements(axes)), tuple(checks))
+    return tuple(
+        Derived("", extents(axes), value.dtype, definition, field) for field, value in enumerate(definition.values)
+    )
+
+
+def compute(shape: Sequence[Index], element: Callable[[Indices], Expr], checks: Iterable[Check] = ()) -> Tensor:
+    """The tensor whose value at `i` is `element(i)`."""
+    return compute_all(shape, lambda i: (element(i),), checks)[0]
+
+
+def accumulate(
+    reducer: str,
+    shape: Sequence[Index],
+    over: Sequence[Index],
+    element: Callable[[Indices, Indices], Expr],
+    checks: Iterable[Check] = (),
+) -> Tensor:
+    """The tensor whose value at `i` is the sum, maximum and so on of `element(i, k)`, for `k` in the shape `over`.
+
+    The reduction is a stage of its own, so that partial results from several devices can be combined right after it.
+    """
+    axes = axes_over(over, "k")
+    return compute(shape, lambda i: monoid(reducer, axes, element(i, axes)) if axes else element(i, ()), checks)
+
+
+def broadcast_shapes(*shapes: Shape) -> tuple[Shape, tuple[Check, ...]]:
+    """NumPy's rule, except that only a literal 1 stretches: two sizes that are not both known must be equal."""
+    message = f"the shapes {' and '.join(map(shape_text, shapes))} do not broadcast"
+    result: list[Index] = []
+    checks: tuple[Check, ...] = ()
+    for dim in range(-max(map(len, shapes)), 0):
+        sizes = [shape[dim] for shape in shapes if -dim <= len(shape) and shape[dim] != 1] or [1]
+        result.append(min(sizes, key=lambda size: not isinstance(size, int)))
+        for size in sizes:
+            checks += require(same(size, result[-1]), message, "aligned from the right, sizes must be equal or 1")
+    return tuple(result), checks
+
+
+def stretched(shape: Shape, indices: Indices, full_shape: Shape) -> Indices:
+    """Where a tensor of `shape`, broadcast to `full_shape`, is read for the element at `indices`."""
+    skipped = len(full_shape) - len(shape)
+    aligned = zip(shape, indices[skipped:], full_shape[skipped:], strict=True)
+    return tuple(0 if size == 1 != full else index for size, index, full in aligned)
+
+
+def pointwise(function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
+    """`function` of corresponding elements, with broadcasting."""
+    shape, checks = broadcast_shapes(*(tensor.shape for tensor in tensors))
+    return compute(shape, lambda i: function(*(Load(x, stretched(x.shape, i, shape)) for x in tensors)), checks)
+
+
+def widened(function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
+    """`pointwise`, but half types are computed in float32 and rounded once, to the type of the first tensor."""
+    dtype = tensors[0].dtype
+    return pointwise(lambda *values: cast(function(*(cast(x, dtype.wide) for x in values)), dtype), *tensors)
+
+
+def name_stages(
+    results: Sequence[Tensor], origin: Origin, new_name: Callable[[], str]
+) -> tuple[tuple[Buffer, ...], tuple[Step, ...]]:
+    """Turn a traced body into steps, in an order in which they can run, with the buffers that hold `results`."""
+    steps: list[Step] = []
+    outputs: dict[Definition, tuple[Buffer, ...]] = {}
+
+    def visit(node: Node) -> Node | None:
+        if isinstance(node, Definition):
+            outputs[node] = tuple(Buffer(new_name(), extents(node.axes), value.dtype) for value in node.values)
+            steps.extend(Require((origin,), (), check.condition, check.message) for check in node.checks)
+            steps.append(Stage((origin,), outputs[node], node.axes, node.values))
+        return outputs[node.definition][node.field] if isinstance(node, Derived) else None
+
+    return rewrite(tuple(results), visit), tuple(steps)

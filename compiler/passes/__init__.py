@@ -1,0 +1,1 @@
+"""Passes over a device's program that are neither sharding, fusion nor scheduling."""

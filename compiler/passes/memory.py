@@ -1,0 +1,48 @@
+"""Places the buffers between launches in one workspace, where those that are never alive together share memory."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from compiler.ir.index import Index, maximum, nonnegative, round_up
+from compiler.ir.scalar import Buffer
+from compiler.ir.shapes import estimate
+from compiler.ir.stages import Step
+
+ALIGNMENT = 64
+
+_CANDIDATES = 16
+
+
+def plan_workspace(steps: Sequence[Step], outside: Collection[Buffer]) -> tuple[dict[Buffer, Index], Index]:
+    """The offset in bytes of each buffer that the steps write, but for those `outside`; and the size of it all."""
+    last_use = {buffer: number for number, step in enumerate(steps) for buffer in step.inputs + step.outputs}
+    sizes: list[Index] = []
+    slots: dict[Buffer, int] = {}
+    free: list[int] = []
+    released: defaultdict[int, list[int]] = defaultdict(list)
+    for number, step in enumerate(steps):
+        for buffer in (output for output in step.outputs if output not in outside):
+            size = round_up(buffer.bytes, ALIGNMENT)
+            slot = _best_slot(size, free[-_CANDIDATES:], sizes)
+            if slot is None:
+                slot = len(sizes)
+                sizes.append(size)
+            else:
+                free.remove(slot)
+                sizes[slot] = maximum(sizes[slot], size)
+            slots[buffer] = slot
+            released[last_use[buffer]].append(slot)
+        free += released.pop(number, [])
+
+    starts: list[Index] = [0]
+    for size in sizes:
+        starts.append(starts[-1] + size)
+    return {buffer: starts[slot] for buffer, slot in slots.items()}, starts[-1]
+
+
+def _best_slot(size: Index, free: Sequence[int], sizes: Sequence[Index]) -> int | None:
+    """The smallest free slot that is large enough, or else the largest that can simply grow."""
+    if roomy := [slot for slot in free if nonnegative(sizes[slot] - size)]:
+        return min(roomy, key=lambda slot: estimate(sizes[slot]))
+    smaller = [slot for slot in free if nonnegative(size - sizes[slot])]
+    return max(smaller, key=lambda slot: estimate(sizes[slot]), default=None)

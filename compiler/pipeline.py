@@ -1,0 +1,100 @@
+"""The compiler, as one list of passes."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from api_schemas.diagnostics import CompileError
+from api_schemas.mesh import MeshConfig
+from api_schemas.options import CompileOptions
+from api_schemas.targets import runnable_targets
+from compiler.codegen import linking
+from compiler.codegen.llvm.backend import compile_to_object
+from compiler.codegen.llvm.host import print_module
+from compiler.codegen.manifest import describe_functions
+from compiler.codegen.package import package
+from compiler.errors import UserError
+from compiler.frontend.tvmscript import parse
+from compiler.fusion import fuse, fuse_setup
+from compiler.ir.printer import show
+from compiler.machine import MACHINES
+from compiler.passes.host_plan import plan_host
+from compiler.passes.lift import lift_weight_work
+from compiler.passes.simplify import simplify
+from compiler.schedule.cpu import RULES
+from compiler.schedule.cpu.packing import pack_weights
+from compiler.schedule.driver import Scheduler
+from compiler.sharding.partition import partition
+from compiler.sharding.propagation import propagate
+
+STAGES = (
+    "parse",
+    "propagate",
+    "partition",
+    "simplify",
+    "lift",
+    "fuse",
+    "pack",
+    "schedule",
+    "plan",
+    "codegen",
+    "link",
+    "package",
+)
+
+
+def run_passes(source: str | bytes, mesh: MeshConfig, target: str, options: CompileOptions) -> Iterator[object]:
+    """Gives the result of each of `STAGES` in turn. The last is the artifact."""
+    machine = MACHINES[target]
+    yield (module := parse(source, mesh.meshes, options))
+    yield (module := propagate(module, mesh.placements))
+    yield (programs := [partition(function, module.meshes) for function in module.functions])
+    yield (programs := [simplify(program) for program in programs])
+    yield (programs := [lift_weight_work(program) for program in programs])
+    yield (programs := [fuse(program) for program in programs])
+    yield (programs := [fuse_setup(pack_weights(program, machine)) for program in programs])
+    yield (programs := list(map(Scheduler(RULES, machine).schedule, programs)))
+    yield (plans := [plan_host(program) for program in programs])
+    functions = describe_functions(module, plans)
+    llvm_ir = print_module(plans, functions, module.meshes, machine)
+    code = compile_to_object(llvm_ir, machine)
+    yield llvm_ir
+    yield (library := linking.link(code, machine, any(info.collectives for info in functions.values())))
+    yield package(module, functions, library, target)
+
+
+@dataclass(frozen=True)
+class StageReport:
+    name: str
+    seconds: float
+    dump: Callable[[], str]
+    """Prints the IR after the stage."""
+
+
+def compile_module(
+    source: str | bytes,
+    *,
+    mesh: MeshConfig | None,
+    target: str,
+    options: CompileOptions,
+    observer: Callable[[StageReport], None] | None = None,
+) -> bytes:
+    """The artifact, as a zip file. `target` is a full name. Raises `CompileError` if the request is at fault."""
+    results = run_passes(source, mesh or MeshConfig(), target, options)
+    for name in STAGES:
+        started = time.perf_counter()
+        try:
+            result = next(results)
+        except UserError as error:
+            raise CompileError([error.diagnostic()]) from None
+        if observer:
+            observer(StageReport(name, time.perf_counter() - started, partial(show, result)))
+    assert isinstance(result, bytes)
+    return result
+
+
+def warm_up() -> None:
+    """Do ahead of time the work that every compile for this machine's own target shares."""
+    for target in runnable_targets()[-1:]:
+        linking.warm_up(MACHINES[target])

@@ -1,0 +1,1 @@
+"""Scheduling: from each fused stage to a kernel of explicit loops."""

@@ -1,0 +1,93 @@
+"""Writes the loop IR. Python's `with` and `for` blocks mirror the blocks that are emitted."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from compiler.ir.dtypes import DType
+from compiler.ir.index import Axis, Index, Symbol
+from compiler.ir.loops import Assign, Define, For, If, Let, Place, Statement, Write
+from compiler.ir.scalar import FALSE, TRUE, Buffer, Const, Expr, Var
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.scratch: list[Buffer] = []
+        self.task = Axis("task", 1)
+        self._blocks: list[list[Statement]] = [[]]
+        self._numbers = itertools.count()
+        self._immutable: set[Expr] = set()
+
+    @property
+    def body(self) -> tuple[Statement, ...]:
+        return tuple(self._blocks[0])
+
+    def emit(self, statement: Statement) -> None:
+        self._blocks[-1].append(statement)
+
+    def let(self, value: Expr) -> Expr:
+        """Evaluate now, once."""
+        if isinstance(value, Const) or value in self._immutable:
+            return value
+        variable = Var(value.dtype, f"v{next(self._numbers)}", value.lanes)
+        self._immutable.add(variable)
+        self.emit(Let(variable, value))
+        return variable
+
+    def define(self, name: str, index: Index) -> Index:
+        """Evaluate an index that is never negative now, once. What was known of its range is forgotten."""
+        if isinstance(index, int | Symbol | Axis):
+            return index
+        symbol = Symbol(f"{name}{next(self._numbers)}")
+        self.emit(Define(symbol, index))
+        return symbol
+
+    def variable(self, start: Expr, width: int) -> Var:
+        variable = Var(start.dtype, f"acc{next(self._numbers)}", width)
+        self.emit(Let(variable, start, mutable=True))
+        return variable
+
+    def assign(self, variables: Sequence[Var], values: Sequence[Expr]) -> None:
+        """All at once: each value sees what the variables held before."""
+        for variable, value in zip(variables, [*map(self.let, values)] if len(values) > 1 else values, strict=True):
+            self.emit(Assign(variable, value))
+
+    def write(self, place: Place, value: Expr, mask: Expr = TRUE) -> None:
+        self.emit(Write(place, value, mask))
+
+    def allocate(self, name: str, size: Index, dtype: DType) -> Buffer:
+        """Scratch memory. Its size may depend on the kernel's sizes only."""
+        self.scratch.append(Buffer(f"{name}{next(self._numbers)}", (size,), dtype))
+        return self.scratch[-1]
+
+    def tasks(self, count: Index) -> Index:
+        """Make the kernel run as `count` tasks, and give the number of the current one."""
+        self.task = Axis("task", count)
+        return 0 if count == 1 else self.task
+
+    @contextmanager
+    def loop(self, extent: Index, name: str = "n") -> Iterator[Index]:
+        if extent == 1:
+            yield 0
+            return
+        axis = Axis(f"{name}_{next(self._numbers)}", extent)
+        with self._block() as body:
+            yield axis
+        if extent != 0:
+            self.emit(For(axis, tuple(body)))
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        if condition is TRUE:
+            yield
+            return
+        with self._block() as body:
+            yield
+        if condition is not FALSE:
+            self.emit(If(condition, tuple(body)))
+
+    @contextmanager
+    def _block(self) -> Iterator[list[Statement]]:
+        self._blocks.append([])
+        yield self._blocks[-1]
+        self._blocks.pop()

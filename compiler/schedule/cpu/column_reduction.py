@@ -1,0 +1,23 @@
+"""Reductions whose neighbouring results read neighbouring elements: each lane keeps a result of its own."""
+
+from compiler.ir.shapes import estimate
+from compiler.ir.stages import Stage
+from compiler.machine import Machine
+from compiler.schedule.builder import Builder
+from compiler.schedule.cpu.analysis import reads_densely, row_axes, width_for
+from compiler.schedule.cpu.fallback import across_lanes
+
+ACCUMULATORS = 4
+"""Vectors in flight, to cover the latency of an addition."""
+
+
+def column_reduction(stage: Stage, machine: Machine, builder: Builder) -> str | None:
+    rows, width = row_axes(stage)[0], width_for(stage, machine)
+    if not rows:
+        return "it has no reduction with several results"
+    if not reads_densely(stage.reductions, rows[-1], width):
+        return "neighbouring results do not read neighbouring elements"
+    wide = ACCUMULATORS * width
+    widths = (wide, width) if estimate(rows[-1].extent) >= wide else (width,)
+    across_lanes(stage, builder, rows, widths, block=wide)
+    return None

@@ -1,0 +1,16 @@
+"""A stage without reductions: vectors along the output, in blocks that threads share."""
+
+from compiler.ir.stages import Stage
+from compiler.machine import Machine
+from compiler.schedule.builder import Builder
+from compiler.schedule.cpu.analysis import width_for
+from compiler.schedule.cpu.fallback import across_lanes
+
+_BLOCK = 4096
+
+
+def elementwise(stage: Stage, machine: Machine, builder: Builder) -> str | None:
+    if stage.reductions:
+        return "it has a reduction"
+    across_lanes(stage, builder, stage.axes, (width_for(stage, machine),), _BLOCK)
+    return None

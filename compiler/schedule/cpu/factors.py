@@ -1,0 +1,130 @@
+"""Brings the two factors of a matrix product into the form that the tile routine reads.
+
+A factor that already lies that way in memory is read in place. Any other expression, be it a transpose, a widening, a
+decode or a convolution's window, is evaluated into scratch memory a block at a time.
+"""
+
+from collections.abc import Sequence
+
+from compiler.ir.contraction import Contraction
+from compiler.ir.index import Axis, Index, ceil_div, minimum
+from compiler.ir.loops import Place
+from compiler.ir.node import find, free_variables, substitute
+from compiler.ir.scalar import Apply, Expr, Load, Lookup, below, const
+from compiler.ir.shapes import point, stride, volume
+from compiler.schedule.builder import Builder
+from compiler.schedule.cpu.analysis import reads_densely
+from compiler.schedule.cpu.loops import each_run, vectors
+from compiler.schedule.cpu.tiles import Tile
+from compiler.schedule.cpu.transpose import transpose_square
+from compiler.schedule.vectoriser import Point
+
+
+class LeftFactor:
+    """Tiles of rows. Any even steps between rows and along them will do."""
+
+    def __init__(self, product: Contraction, tile: Tile, builder: Builder, block_depth: int) -> None:
+        self._product, self._tile, self._block_depth = product, tile, block_depth
+        self._strides = _even_strides(product.left, product.rows, product.depth)
+        if self._strides is None:
+            self._packed = builder.allocate("rows", tile.rows * block_depth, tile.dtype)
+
+    def load(
+        self, at: Point, first: Index, height: Index, start: Index, depth: Index
+    ) -> tuple[Place, tuple[Index, ...]]:
+        """Where the tile starts, and its two strides."""
+        product, builder = self._product, at.builder
+        if self._strides is not None and isinstance(product.left, Load):
+            corner = at.inner(dict.fromkeys(product.rows + product.depth, 0)).index(product.left.offset)
+            strides = tuple(map(at.index, self._strides))
+            return Place(product.left.buffer, corner + first * strides[0] + start * strides[1]), strides
+        with builder.loop(height, "row") as row:
+            in_row = at.inner(point(product.rows, first + row))
+            for each, k in each_run(in_row, product.depth, start, depth, self._tile.width):
+                place = each.lanes.place(self._packed, row * self._block_depth + k)
+                builder.write(place, each.value(product.left), each.lanes.mask)
+        return Place(self._packed, 0), (self._block_depth, 1)
+
+
+class RightFactor:
+    """Panels as wide as a tile, each with its rows end to end and padded to that width."""
+
+    def __init__(self, product: Contraction, tile: Tile, builder: Builder, block_depth: int, block_panels: int) -> None:
+        self._product, self._tile, self._panel_size = product, tile, block_depth * tile.columns
+        self._in_place = _as_panels(product, tile)
+        if self._in_place is None:
+            self._packed = builder.allocate("panels", block_panels * self._panel_size, tile.dtype)
+
+    def panel(self, at: Point, first: Index, number: Index, start: Index) -> Place:
+        """Where the `number`-th panel of the block that was loaded last starts."""
+        if self._in_place is None:
+            return Place(self._packed, number * self._panel_size)
+        load, panel = self._in_place
+        return Place(load.buffer, at.inner({panel: first + number}).index(load.offset) + start * self._tile.columns)
+
+    def load(self, at: Point, first: Index, panels: Index, start: Index, depth: Index) -> None:
+        if self._in_place is not None:
+            return
+        product, tile, builder = self._product, self._tile, at.builder
+        columns = volume(product.columns)
+        with builder.loop(panels, "panel") as number:
+            first_column, base = (first + number) * tile.columns, number * self._panel_size
+            count = tile.columns if columns % tile.columns == 0 else minimum(tile.columns, columns - first_column)
+            count = builder.define("columns", count)
+            # Stale memory in the padding could hold denormals, which are slow to multiply.
+            with builder.when(below(count, tile.columns)), builder.loop(depth * tile.vectors) as vector:
+                builder.write(Place(self._packed, base + vector * tile.width, tile.width), const(0, tile.dtype))
+            along_columns = reads_densely(product.right, product.columns[-1], tile.width)
+            if (
+                not along_columns
+                and len(product.depth) == 1
+                and reads_densely(product.right, product.depth[0], tile.width)
+            ):
+                self._pack_transposed(at, base, first_column, count, start, depth)
+            else:
+                self._pack(at, base, first_column, count, start, depth)
+
+    def _pack(self, at: Point, base: Index, first: Index, count: Index, start: Index, depth: Index) -> None:
+        product, tile, builder = self._product, self._tile, at.builder
+        with builder.loop(depth, "k") as k:
+            in_row = at.inner(point(product.depth, start + k))
+            for each, column in each_run(in_row, product.columns, first, count, tile.width):
+                place = each.lanes.place(self._packed, base + k * tile.columns + column)
+                builder.write(place, each.value(product.right), each.lanes.mask)
+
+    def _pack_transposed(self, at: Point, base: Index, first: Index, count: Index, start: Index, depth: Index) -> None:
+        product, tile, builder = self._product, self._tile, at.builder
+        with builder.loop(ceil_div(count, tile.width), "strip") as strip:
+            column = strip * tile.width
+            for k, lanes in vectors(builder, depth, tile.width):
+                along = at.inner({product.depth[0]: start + k + lanes.lane}, lanes)
+                target = Place(self._packed, base + k * tile.columns + column)
+                transpose_square(
+                    along, product.right, product.columns, first + column, count - column, target, tile.columns
+                )
+
+
+def _even_strides(factor: Expr, *groups: Sequence[Axis]) -> tuple[Index, ...] | None:
+    """If the factor is a plain load: how far it moves with each step through the points of each group of axes."""
+    if type(factor) is not Load or find(factor, Lookup):
+        return None
+    flat = [Axis(f"flat{number}", volume(axes)) for number, axes in enumerate(groups)]
+    values = {axis: index for axes, each in zip(groups, flat, strict=True) for axis, index in point(axes, each).items()}
+    strides = [stride(substitute(factor.offset, values), each) for each in flat]
+    known = tuple(step for step in strides if step is not None and free_variables(step).isdisjoint(flat))
+    return known if len(known) == len(groups) else None
+
+
+def _as_panels(product: Contraction, tile: Tile) -> tuple[Load, Axis] | None:
+    """If the right factor lies in whole panels: the load of the first element of the panel that the axis counts."""
+    load = product.right
+    if isinstance(load, Apply) and load.primitive == "cast":
+        load = load.operands[0]
+    if type(load) is not Load or find(load, Lookup):
+        return None
+    panel, column = Axis("panel", ceil_div(volume(product.columns), tile.columns)), Axis("column", tile.columns)
+    k = Axis("depth", volume(product.depth))
+    padded = substitute(load, point(product.columns, panel * tile.columns + column) | point(product.depth, k))
+    if padded.is_in_bounds and (stride(padded.offset, k), stride(padded.offset, column)) == (tile.columns, 1):
+        return substitute(padded, {k: 0, column: 0}), panel
+    return None

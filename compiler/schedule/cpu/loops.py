@@ -1,0 +1,87 @@
+"""Loop shapes that the CPU rules share. Each is a generator whose consumer emits the body, once for each variant."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+
+from compiler.ir.index import Axis, Index, ceil_div, maximum, minimum
+from compiler.ir.loops import THREADS
+from compiler.ir.scalar import below
+from compiler.ir.shapes import point
+from compiler.schedule.builder import Builder
+from compiler.schedule.lanes import Lanes
+from compiler.schedule.vectoriser import Point
+
+_GRAIN = 1 << 15
+"""The work, in simple operations on one element, below which another thread costs more than it saves."""
+_TASKS_PER_THREAD = 4
+
+
+def wanted_tasks(work: Index) -> Index:
+    """Enough tasks to even out the threads' loads, but none that is too small to be worth handing over."""
+    return maximum(1, minimum(work // _GRAIN, (THREADS - 1) * 2 * _TASKS_PER_THREAD))
+
+
+def share(builder: Builder, part: Index, parts: Index, units: Index) -> tuple[Index, Index]:
+    """The first of the units that fall to one of `parts` nearly equal parts, and their count."""
+    first = builder.define("first", part * units // parts)
+    return first, builder.define("count", (part + 1) * units // parts - first)
+
+
+def in_parallel(builder: Builder, units: Index, unit_work: Index) -> Iterator[Index]:
+    """Each of `units` independent pieces of work, in runs that are dealt out to the threads."""
+    count = 1 if units == 1 else minimum(units, wanted_tasks(units * unit_work))
+    task = builder.tasks(count)
+    first, length = share(builder, task, builder.define("tasks", count), units)
+    with builder.loop(length, "unit") as unit:
+        yield first + unit
+
+
+def vectors(builder: Builder, extent: Index, *widths: int) -> Iterator[tuple[Index, Lanes]]:
+    """The start and the lanes of vectors that cover `extent`: whole ones of each width in turn, then a masked one."""
+    start: Index = 0
+    for width in widths:
+        count, extent = extent // width, extent % width
+        if count != 0:
+            with builder.loop(count, "v") as vector:
+                yield start + vector * width, Lanes(width)
+        start = start + count * width
+    if extent != 0:
+        with builder.when(below(0, extent)):
+            tail = Lanes.first(extent, widths[-1])
+            yield start, Lanes(tail.width, builder.let(tail.mask))
+
+
+def each_point(at: Point, axes: Sequence[Axis]) -> Iterator[Point]:
+    with ExitStack() as loops:
+        yield at.inner({axis: loops.enter_context(at.builder.loop(axis.extent, axis.name)) for axis in axes})
+
+
+def each_vector(at: Point, axes: Sequence[Axis], *widths: int) -> Iterator[Point]:
+    """All points of `axes`, with vectors along the last."""
+    if not axes:
+        yield at.inner({})
+        return
+    for row in each_point(at, axes[:-1]):
+        for start, lanes in vectors(at.builder, axes[-1].extent, *widths):
+            yield row.inner({axes[-1]: start + lanes.lane}, lanes)
+
+
+def each_run(at: Point, axes: Sequence[Axis], first: Index, count: Index, width: int) -> Iterator[tuple[Point, Index]]:
+    """`count` points of `axes` from the position `first` on, in vectors that never cross the end of the last axis.
+
+    With each comes its distance from `first`, lane by lane.
+    """
+    builder, last = at.builder, axes[-1]
+    if len(axes) == 1:
+        for start, lanes in vectors(builder, count, width):
+            yield at.inner({last: first + start + lanes.lane}, lanes), start + lanes.lane
+        return
+    first_row = builder.define("row", first // last.extent)
+    with builder.loop(ceil_div(first + count, last.extent) - first_row, "run") as run:
+        row_start = (first_row + run) * last.extent
+        low = builder.define("low", maximum(first - row_start, 0))
+        length = builder.define("length", minimum(first + count - row_start, last.extent) - low)
+        row = at.inner(point(axes[:-1], first_row + run))
+        for start, lanes in vectors(builder, length, width):
+            along = low + start + lanes.lane
+            yield row.inner({last: along}, lanes), row_start + along - first

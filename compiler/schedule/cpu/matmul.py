@@ -1,0 +1,126 @@
+"""Matrix products: blocked for the caches, tiled for the registers, with any prologue and any epilogue.
+
+A task owns some rows and some panels of columns. For each block of the depth it keeps its panels of the right factor
+in the L2 cache and sweeps tiles of rows across them, each of which stays in L1. The epilogue runs on each row of tiles
+as soon as that is complete.
+"""
+
+import dataclasses
+
+from compiler.ir.contraction import Contraction
+from compiler.ir.index import Index, ceil_div, interval, maximum, minimum, round_up
+from compiler.ir.loops import Call, Place
+from compiler.ir.scalar import same
+from compiler.ir.shapes import point, unflatten, volume
+from compiler.ir.stages import Stage
+from compiler.machine import Machine
+from compiler.schedule.builder import Builder
+from compiler.schedule.cpu.factors import LeftFactor, RightFactor
+from compiler.schedule.cpu.loops import each_run, share, wanted_tasks
+from compiler.schedule.cpu.tiles import Tile, tile_routine
+from compiler.schedule.vectoriser import Point
+
+_MAX_BLOCK_COLUMNS = 256
+_MAX_RESUMED_TILES = 64
+"""Where the depth takes several blocks, a task holds the sums of at most this many rows of tiles between them."""
+_MULTIPLICATIONS_PER_OPERATION = 4
+
+
+def matmul(stage: Stage, machine: Machine, builder: Builder) -> str | None:
+    if not (product := Contraction.of(stage)):
+        return "it is no sum of products"
+    if not product.rows:
+        return "one factor is a vector"
+    _Matmul(stage, product, machine, builder).emit()
+    return None
+
+
+class _Matmul:
+    def __init__(self, stage: Stage, product: Contraction, machine: Machine, builder: Builder) -> None:
+        self.stage, self.product, self.builder = stage, product, builder
+        self.tile = tile = Tile.of(product, machine)
+        self.rows, self.columns, self.depth = map(volume, (product.rows, product.columns, product.depth))
+
+        deepest = machine.l1_bytes * 3 // 4 // (tile.rows * tile.dtype.bytes) // tile.width * tile.width
+        self.depth_blocks = maximum(1, ceil_div(self.depth, deepest))
+        even = round_up(ceil_div(self.depth, self.depth_blocks), tile.width)
+        self.block_depth = max(even, tile.width) if isinstance(even, int) else deepest
+        panel_bytes = self.block_depth * tile.columns * tile.dtype.bytes
+        self.block_panels = max(1, min(machine.l2_bytes // 2 // panel_bytes, _MAX_BLOCK_COLUMNS // tile.columns))
+
+        self.sums_stride = self.block_panels * tile.columns
+        self.held_tiles = 1 if self.depth_blocks == 1 else _MAX_RESUMED_TILES
+        self.sums = builder.allocate("sums", self.held_tiles * tile.rows * self.sums_stride, tile.dtype)
+        self.left = LeftFactor(product, tile, builder, self.block_depth)
+        self.right = RightFactor(product, tile, builder, self.block_depth, self.block_panels)
+
+    def emit(self) -> None:
+        builder, tile = self.builder, self.tile
+        at, (first_panel, panels), (first_tile, tiles) = self._claim_task()
+        with builder.loop(self.depth_blocks, "block") as block:
+            start = block * self.block_depth
+            depth = builder.define("depth", minimum(self.block_depth, self.depth - start))
+            self.right.load(at, first_panel, panels, start, depth)
+            with builder.loop(tiles, "tile") as number:
+                first_row = (first_tile + number) * tile.rows
+                height = tile.rows if self.rows % tile.rows == 0 else minimum(tile.rows, self.rows - first_row)
+                height = builder.define("height", height)
+                sums = (number if self.held_tiles > 1 else 0) * tile.rows * self.sums_stride
+                left, strides = self.left.load(at, first_row, height, start, depth)
+                with builder.loop(panels, "panel") as panel:
+                    right = self.right.panel(at, first_panel, panel, start)
+                    places = left, right, Place(self.sums, sums + panel * tile.columns)
+                    self._multiply(height, places, (depth, *strides, self.sums_stride, block))
+                with builder.when(same(block, self.depth_blocks - 1)):
+                    self._epilogue(at, sums, first_row, height, first_panel * tile.columns, panels)
+
+    def _claim_task(self) -> tuple[Point, tuple[Index, Index], tuple[Index, Index]]:
+        """The task's batch, panels and tiles. Columns are shared out first, since a split of the rows repeats packing."""
+        builder, product, tile = self.builder, self.product, self.tile
+        batch, panels, tiles = (
+            volume(product.batch),
+            ceil_div(self.columns, tile.columns),
+            ceil_div(self.rows, tile.rows),
+        )
+        wanted = wanted_tasks(volume(self.stage.axes) * self.depth // _MULTIPLICATIONS_PER_OPERATION)
+        across = maximum(ceil_div(panels, self.block_panels), minimum(panels, ceil_div(wanted, batch)))
+        down = minimum(tiles, ceil_div(wanted, batch * across))
+        if self.held_tiles > 1:
+            down = maximum(down, ceil_div(tiles, self.held_tiles))
+        task = builder.tasks(batch * across * down)
+        across, down = builder.define("across", across), builder.define("down", down)
+        which_batch, which_rows, which_columns = unflatten(task, (batch, down, across))
+        return (
+            Point(builder, point(product.batch, builder.define("batch", which_batch))),
+            share(builder, builder.define("column_part", which_columns), across, panels),
+            share(builder, builder.define("row_part", which_rows), down, tiles),
+        )
+
+    def _multiply(self, height: Index, places: tuple[Place, ...], sizes: tuple[Index, ...]) -> None:
+        """Each height that the last tile can have gets a routine of its own."""
+        full = self.tile.rows
+        if isinstance(self.rows, int):
+            heights = sorted({min(full, self.rows), self.rows % full or full})
+        else:
+            heights = list(range(1, int(min(full, interval(self.rows)[1])) + 1))
+        for rows in heights:
+            with self.builder.when(same(height, rows)):
+                routine = tile_routine(dataclasses.replace(self.tile, rows=rows), places[1].buffer.dtype)
+                self.builder.emit(Call(routine, places, sizes))
+
+    def _epilogue(
+        self, at: Point, sums: Index, first_row: Index, height: Index, first_column: Index, panels: Index
+    ) -> None:
+        builder, product = self.builder, self.product
+        count = panels * self.tile.columns
+        if self.columns % self.tile.width != 0:
+            count = builder.define("columns", minimum(count, self.columns - first_column))
+        elif self.columns % self.tile.columns != 0:
+            whole_vectors = minimum(count // self.tile.width, (self.columns - first_column) // self.tile.width)
+            count = builder.define("vectors", whole_vectors) * self.tile.width
+        with builder.loop(height, "row") as row:
+            in_row = at.inner(point(product.rows, first_row + row))
+            in_row.hoist(self.stage.values, product.columns)
+            for each, column in each_run(in_row, product.columns, first_column, count, self.tile.width):
+                total = builder.let(each.lanes.read(self.sums, sums + row * self.sums_stride + column))
+                each.inner({}, known={product.reduction.results[0]: total}).store(self.stage)

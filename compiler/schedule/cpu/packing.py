@@ -1,0 +1,64 @@
+"""Lays the weights of matrix products out in panels, once, so that no call has to pack them.
+
+Each weight keeps its dtype, and grows only by the padding of its last panel. One that is decoded on the way into the
+product is packed still encoded.
+"""
+
+import dataclasses
+from collections.abc import Collection
+
+from compiler.ir.contraction import Contraction
+from compiler.ir.index import Axis, ceil_div, product
+from compiler.ir.node import find, free_variables, replace
+from compiler.ir.scalar import Buffer, Load, Lookup, below, select
+from compiler.ir.shapes import axes_over, flatten, position, unflatten, volume
+from compiler.ir.stages import Origin, Program, Stage, Step
+from compiler.machine import Machine
+from compiler.schedule.cpu.tiles import Tile
+
+
+def pack_weights(program: Program, machine: Machine) -> Program:
+    """Needs fused steps. Adds stages to the setup, which is not fused yet."""
+    weights = program.weights.union(program.prepared)
+    packings: dict[Buffer, Stage] = {}
+    steps: list[Step] = []
+    for step in program.steps:
+        if isinstance(step, Stage) and (contraction := Contraction.of(step)):
+            columns = Tile.of(contraction, machine).columns
+            packed = {}
+            for load in find(contraction.right, Load):
+                if load.buffer in weights and (dims := _column_dims(load, contraction.columns)):
+                    origin = Origin("pack", step.origins[0].location)
+                    packed[load], packing = _pack(load, dims, contraction.columns, columns, origin)
+                    packings.setdefault(packed[load].buffer, packing)
+            step = step.with_values(replace(step.values, packed))
+        steps.append(step)
+    return dataclasses.replace(program, steps=tuple(steps), setup=(*program.setup, *packings.values()))
+
+
+def _column_dims(load: Load, columns: tuple[Axis, ...]) -> list[int]:
+    """The dimensions of the weight that together count the product's columns, if there are such."""
+    dims = [dim for dim, index in enumerate(load.indices) if not free_variables(index).isdisjoint(columns)]
+    shape = [load.buffer.shape[dim] for dim in dims]
+    counts_columns = flatten([load.indices[dim] for dim in dims], shape) == position(columns)
+    return dims if counts_columns and product(shape) == volume(columns) and not find(load, Lookup) else []
+
+
+def _pack(
+    load: Load, dims: Collection[int], columns: tuple[Axis, ...], width: int, origin: Origin
+) -> tuple[Load, Stage]:
+    """The load of the same element from `[panel, other dimensions..., column]`, and the stage that fills that."""
+    weight, count = load.buffer, volume(columns)
+    others = [dim for dim in range(len(weight.shape)) if dim not in dims]
+    shape = (ceil_div(count, width), *(weight.shape[dim] for dim in others), width)
+    packed = Buffer(f"{weight.name}.packed{width}.{'.'.join(map(str, dims))}", shape, weight.dtype)
+
+    axes = panel, *rest, lane = axes_over(shape, "i")
+    column = panel * width + lane
+    indices = dict(zip([*others, *dims], (*rest, *unflatten(column, [weight.shape[dim] for dim in dims])), strict=True))
+    value = select(below(column, count), weight[tuple(indices[dim] for dim in sorted(indices))], 0)
+
+    wanted = position(columns)
+    return packed[(wanted // width, *(load.indices[dim] for dim in others), wanted % width)], Stage(
+        (origin,), (packed,), axes, (value,)
+    )

@@ -1,0 +1,110 @@
+"""Reductions along contiguous rows, and whatever is computed from them: softmax, the norms, sums, dot products.
+
+A thread takes a row at a time and passes over it once for each reduction, and once for the output, while it stays in
+the cache. A costly value that two passes need, such as softmax's exponentials, is computed by the first and kept.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from compiler.ir.index import Axis
+from compiler.ir.loops import Shuffle
+from compiler.ir.node import Node, substitute, walk
+from compiler.ir.reductions import Reducer, Reduction
+from compiler.ir.scalar import Buffer, Expr, is_costly, select
+from compiler.ir.shapes import estimate, extents, point, position, volume
+from compiler.ir.stages import Stage
+from compiler.machine import Machine
+from compiler.schedule.builder import Builder
+from compiler.schedule.cpu.analysis import reads_densely, row_axes, width_for, work
+from compiler.schedule.cpu.column_reduction import ACCUMULATORS
+from compiler.schedule.cpu.loops import each_vector, in_parallel
+from compiler.schedule.vectoriser import Point
+
+_LONGEST_KEPT_ROW = 1 << 20
+
+
+def row_reduction(stage: Stage, machine: Machine, builder: Builder) -> str | None:
+    if not stage.reductions:
+        return "it has no reduction"
+    rows, inner = row_axes(stage)
+    width = width_for(stage, machine)
+    for reduction in stage.reductions:
+        if not reduction.reducer.any_order:
+            return "a reduction must run in its written order"
+        if any(isinstance(axis, Axis) and axis not in rows for axis in reduction.free):
+            return "one reduction runs inside another"
+        if rows and not reads_densely(reduction.elements, reduction.axes[-1], width):
+            return "a reduction does not run along memory"
+        if rows and estimate(reduction.axes[-1].extent) < width // 2 and reads_densely(reduction, rows[-1], width):
+            return "the rows are too short to fill a vector"
+
+    for row in in_parallel(builder, volume(rows), work(stage.values) + volume(inner)):
+        _Row(stage, inner, Point(builder, point(rows, builder.define("row", row))), width).emit()
+    return None
+
+
+class _Row:
+    def __init__(self, stage: Stage, inner: tuple[Axis, ...], at: Point, width: int) -> None:
+        self.stage, self.inner, self.at, self.width = stage, inner, at, width
+        self.kept: dict[Expr, Buffer] = {}
+
+    def emit(self) -> None:
+        stage, at = self.stage, self.at
+        for reduction in stage.reductions:
+            at.known.update(zip(reduction.results, self._reduce(reduction), strict=True))
+        at.hoist(stage.values, self.inner)
+        for each in each_vector(at, self.inner, self.width):
+            offset = each.index(position(self.inner))
+            known = {value: at.builder.let(each.lanes.read(buffer, offset)) for value, buffer in self.kept.items()}
+            each.inner({}, known=known).store(stage)
+
+    def _reduce(self, reduction: Reduction) -> Sequence[Expr]:
+        at, builder, reducer = self.at, self.at.builder, reduction.reducer
+        at.hoist(reduction.elements, reduction.axes)
+        to_keep = dict(self._worth_keeping(reduction))
+        is_cheap = not any(map(is_costly, self._own_nodes(reduction.elements)))
+        is_long = estimate(reduction.axes[-1].extent) >= 2 * ACCUMULATORS * self.width
+        widths = (ACCUMULATORS * self.width, self.width) if is_cheap and is_long else (self.width,)
+        states = {width: [builder.variable(start, width) for start in reduction.start] for width in widths}
+        for each in each_vector(at, reduction.axes, *widths):
+            state, lanes = states[each.lanes.width], each.lanes
+            updated = reducer.combine(state, each.values(reduction.elements))
+            builder.assign(state, [select(lanes.mask, new, old) for new, old in zip(updated, state, strict=True)])
+            for value, buffer in to_keep.items():
+                builder.write(lanes.place(buffer, each.index(position(reduction.axes))), each.value(value), lanes.mask)
+        narrow: Sequence[Expr] = states[self.width]
+        if len(widths) > 1:
+            narrow = reducer.combine(narrow, _fold(builder, reducer, states[widths[0]], self.width))
+        return _fold(builder, reducer, narrow, 1)
+
+    def _worth_keeping(self, reduction: Reduction) -> Iterator[tuple[Expr, Buffer]]:
+        """The costly parts of the reduction's elements that the output needs too, each with memory for a row of it."""
+        if extents(reduction.axes) != extents(self.inner) or estimate(volume(self.inner)) > _LONGEST_KEPT_ROW:
+            return
+        needed = set(self._own_nodes(self.stage.values))
+        for node in self._own_nodes(reduction.elements):
+            if isinstance(node, Expr) and is_costly(node):
+                twin = substitute(node, dict(zip(reduction.axes, self.inner, strict=True)))
+                if twin in needed and twin not in self.kept:
+                    self.kept[twin] = self.at.builder.allocate("kept", volume(self.inner), twin.dtype)
+                    yield node, self.kept[twin]
+
+    def _own_nodes(self, values: tuple[Expr, ...]) -> list[Node]:
+        """What a pass computes for each element."""
+        known = self.at.known
+        return [
+            node
+            for node in walk(values, lambda node: node not in known and not isinstance(node, Reduction))
+            if node not in known
+        ]
+
+
+def _fold(builder: Builder, reducer: Reducer, state: Sequence[Expr], width: int) -> Sequence[Expr]:
+    """Merge the halves of a vector of states until `width` lanes are left."""
+    state = [builder.let(value) for value in state]
+    while (half := state[0].lanes // 2) >= width:
+        low, high = (
+            [Shuffle(value, value, tuple(range(start, start + half))) for value in state] for start in (0, half)
+        )
+        state = [builder.let(value) for value in reducer.combine(low, high)]
+    return state

@@ -1,0 +1,85 @@
+"""The register tile of a matrix product, and the routine that computes one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+from compiler.ir.contraction import Contraction
+from compiler.ir.dtypes import DType
+from compiler.ir.index import Symbol, ceil_div
+from compiler.ir.loops import Place, Read, Routine
+from compiler.ir.scalar import Buffer, apply, below, cast, const
+from compiler.ir.shapes import volume
+from compiler.machine import Machine
+from compiler.schedule.builder import Builder
+
+_MAX_ROWS = 8
+"""Each row of the left factor takes a general register for its address."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`rows` by `vectors` accumulators of `width` lanes each."""
+
+    rows: int
+    vectors: int
+    width: int
+    dtype: DType
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.width
+
+    @classmethod
+    def of(cls, product: Contraction, machine: Machine) -> Tile:
+        """The widest tile that the registers hold, or a narrower one if that wastes fewer lanes on padding."""
+        dtype, columns = product.right.dtype, volume(product.columns)
+        width = machine.lanes(dtype)
+        widest = machine.vector_registers // 8 if product.rows else 4
+
+        def cost(vectors: int) -> float:
+            # A narrower tile does fewer multiplications for each element of the left factor that it loads.
+            padded = ceil_div(columns, vectors * width) * vectors if isinstance(columns, int) else 1
+            assert isinstance(padded, int)
+            return padded * (1 + 0.25 / vectors)
+
+        vectors = min(range(widest, 0, -1), key=cost)
+        # Besides the accumulators, registers hold one row of the right factor, and one element of the left.
+        return cls(min(_MAX_ROWS, (machine.vector_registers - vectors - 2) // vectors), vectors, width, dtype)
+
+
+@cache
+def tile_routine(tile: Tile, right_dtype: DType) -> Routine:
+    """`sums[r, c] = sum(left[r, k] * right[k, c] for k in range(depth))`, added to what is there if `resumes`.
+
+    The rows of `right` lie end to end. Those of `left` and `sums`, and the elements of `left`, have given strides.
+    """
+    sizes = depth, row_stride, depth_stride, sums_stride, resumes = tuple(
+        map(Symbol, ("depth", "row_stride", "depth_stride", "sums_stride", "resumes"))
+    )
+    left = Buffer("left", (tile.rows * row_stride + depth * depth_stride,), tile.dtype)
+    right = Buffer("right", (depth * tile.columns,), right_dtype)
+    sums = Buffer("sums", (tile.rows * sums_stride,), tile.dtype)
+    builder = Builder()
+    places = {
+        (row, vector): Place(sums, row * sums_stride + vector * tile.width, tile.width)
+        for row in range(tile.rows)
+        for vector in range(tile.vectors)
+    }
+    totals = {key: builder.variable(const(0, tile.dtype), tile.width) for key in places}
+    with builder.loop(depth, "k") as k:
+        starts = [k * tile.columns + vector * tile.width for vector in range(tile.vectors)]
+        factors = [builder.let(cast(Read(Place(right, start, tile.width)), tile.dtype)) for start in starts]
+        for row in range(tile.rows):
+            element = builder.let(Read(Place(left, row * row_stride + k * depth_stride)))
+            for vector, factor in enumerate(factors):
+                builder.assign([totals[row, vector]], [apply("fma", element, factor, totals[row, vector])])
+    with builder.when(below(0, resumes)):
+        for key, place in places.items():
+            builder.assign([totals[key]], [Read(place) + totals[key]])
+    for key, place in places.items():
+        builder.write(place, totals[key])
+    return Routine(
+        f"tile_{tile.rows}x{tile.columns}_{right_dtype}_{tile.dtype}", (left, right, sums), sizes, builder.body
+    )

@@ -1,0 +1,119 @@
+"""Vectors of indices: what an index that mentions the lane looks like to the loop IR."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from compiler.ir.arithmetic import floor_divide, floor_mod
+from compiler.ir.dtypes import DType
+from compiler.ir.index import (
+    Axis,
+    Division,
+    Extremum,
+    Index,
+    Quotient,
+    from_terms,
+    maximum,
+    minimum,
+    nonnegative,
+    terms,
+)
+from compiler.ir.loops import Integers, Place, Read, Shuffle
+from compiler.ir.node import free_variables, substitute
+from compiler.ir.scalar import TRUE, Buffer, Expr, Lookup, Var, apply, at_most, cast, index_value
+
+_SMALL = 1 << 30
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The elements that are computed at once. At least the first is active; `mask` says which others are."""
+
+    width: int = 1
+    mask: Expr = TRUE
+
+    @classmethod
+    def first(cls, count: Index, width: int) -> Lanes:
+        full = cls(width)
+        return cls(width, full.holds(count - 1 - full.lane))
+
+    @property
+    def lane(self) -> Index:
+        return Axis("lane", self.width) if self.width > 1 else 0
+
+    def varies(self, index: object) -> bool:
+        return any(each is self.lane or (isinstance(each, Var) and each.width > 1) for each in free_variables(index))
+
+    def value(self, index: Index) -> Expr:
+        """The index as int64 elements."""
+        uniform, varying = self._separate(index)
+        if varying == 0:
+            return index_value(index)
+        if (pattern := self._pattern(varying)) is not None:
+            return index_value(uniform) + Integers(DType.INT64, pattern)
+        result = index_value(uniform)
+        for monomial, coefficient in terms(varying):
+            term = index_value(coefficient)
+            for atom in monomial:
+                term *= self._atom(atom)
+            result += term
+        return result
+
+    def holds(self, index: Index) -> Expr:
+        """`index >= 0`, lane by lane."""
+        uniform, varying = self._separate(index)
+        if varying == 0 or nonnegative(index):
+            return at_most(0, index)
+        if (pattern := self._pattern(varying)) is not None and max(map(abs, pattern)) < _SMALL:
+            # In 32 bits a comparison has as many lanes as the floats that it masks.
+            limit = cast(index_value(maximum(-_SMALL, minimum(uniform, _SMALL))), DType.INT32)
+            return Integers(DType.INT32, tuple(-step for step in pattern)) <= limit
+        return self.value(index) >= 0
+
+    def place(self, buffer: Buffer, offset: Index) -> Place:
+        uniform, varying = self._separate(offset)
+        if varying in (0, self.lane):
+            return Place(buffer, uniform, 1 if varying == 0 else self.width)
+        return Place(buffer, uniform, self.width, self.value(varying))
+
+    def read(self, buffer: Buffer, offset: Index, may_stray: bool = False) -> Expr:
+        """The cheapest read of each active lane's element. One that `may_stray` stays inside the buffer regardless."""
+        uniform, varying = self._separate(offset)
+        pattern = None if varying in (0, self.lane) else self._pattern(varying)
+        if pattern is not None and (span := max(pattern) - min(pattern) + 1) <= 4 * self.width:
+            window, start = Lanes(max(2, 1 << (span - 1).bit_length())), uniform + min(pattern)
+            is_exact = span == window.width and self.mask is TRUE and not may_stray
+            nearby = window.read(buffer, start + window.lane, may_stray=not is_exact)
+            return Shuffle(nearby, nearby, tuple(step - min(pattern) for step in pattern))
+        mask = self.mask if varying != 0 else TRUE
+        if may_stray:
+            mask &= self.holds(offset) & self.holds(buffer.size - 1 - offset)
+        return Read(self.place(buffer, offset), mask)
+
+    def _separate(self, index: Index) -> tuple[Index, Index]:
+        """The part that all lanes share, and the rest."""
+        if not self.varies(index):
+            return index, 0
+        varying = from_terms({monomial: factor for monomial, factor in terms(index) if self.varies(monomial)})
+        return from_terms({monomial: factor for monomial, factor in terms(index) if not self.varies(monomial)}), varying
+
+    def _pattern(self, index: Index) -> tuple[int, ...] | None:
+        """The value in each lane, if it depends on nothing else."""
+        if free_variables(index) != {self.lane}:
+            return None
+        values = [substitute(index, {self.lane: lane}) for lane in range(self.width)]
+        return tuple(value for value in values if isinstance(value, int))
+
+    def _atom(self, atom: Index) -> Expr:
+        if not self.varies(atom) or self._pattern(atom) is not None:
+            return self.value(atom)
+        if isinstance(atom, Extremum):
+            return apply("max" if atom.larger else "min", *map(self.value, atom.options))
+        if isinstance(atom, Division):
+            operands = self.value(atom.dividend), self.value(atom.divisor)
+            if nonnegative(atom.dividend) and nonnegative(atom.divisor):
+                unsigned = (cast(operand, DType.UINT64) for operand in operands)
+                return cast(apply("div" if isinstance(atom, Quotient) else "rem", *unsigned), DType.INT64)
+            return (floor_divide if isinstance(atom, Quotient) else floor_mod)(*operands)
+        assert isinstance(atom, Lookup)
+        return atom.value

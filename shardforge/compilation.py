@@ -1,0 +1,90 @@
+"""Compiling in this process, and the reading of a request, which the client shares."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import pydantic
+
+from api_schemas.diagnostics import CompileError, Diagnostic
+from api_schemas.mesh import Mesh, MeshConfig
+from api_schemas.options import CompileOptions
+from api_schemas.targets import resolve_target
+from shardforge.artifact import Artifact
+
+if TYPE_CHECKING:
+    from compiler.pipeline import StageReport
+
+Source: TypeAlias = str | bytes | os.PathLike[str]
+MeshLike: TypeAlias = MeshConfig | Mesh | Mapping[str, Any] | str | int | None
+OptionsLike: TypeAlias = CompileOptions | Mapping[str, Any] | None
+
+_Model = TypeVar("_Model", bound=pydantic.BaseModel)
+
+
+@dataclass(frozen=True)
+class Request:
+    source: bytes
+    mesh: MeshConfig | None
+    target: str
+    options: CompileOptions
+
+
+def resolve_request(source: Source, mesh: MeshLike, target: str, options: OptionsLike) -> Request:
+    """Read the file if `source` is a path, check the mesh and the options, and give the target its full name."""
+    if isinstance(source, os.PathLike):
+        content = Path(source).read_bytes()
+    elif isinstance(source, str):
+        content = source.encode(errors="surrogatepass")
+    elif isinstance(source, bytes | bytearray | memoryview):
+        content = bytes(source)
+    else:
+        raise TypeError(f"source must be TVMScript text, a pathlib.Path or bytes, not {type(source).__name__}")
+    return Request(
+        content,
+        None if mesh is None else _validated(MeshConfig, mesh, "mesh"),
+        resolve_target(target),
+        _validated(CompileOptions, options or {}, "options"),
+    )
+
+
+def compile(
+    source: Source,
+    mesh: MeshLike = None,
+    target: str = "cpu",
+    options: OptionsLike = None,
+    *,
+    observer: Callable[[StageReport], None] | None = None,
+) -> Artifact:
+    """Compile a module, with no server. `observer` is told of each stage as it ends.
+
+    A `str` is the module's text; name a file with a `pathlib.Path`. Raises `CompileError` for a fault in the module,
+    the mesh, the target or the options.
+    """
+    request = resolve_request(source, mesh, target, options)
+    found = importlib.util.find_spec("compiler")
+    if found and found.origin and not Path(found.origin).with_name("fingerprint.py").exists():
+        raise ImportError(f"{found.origin} hides Shardforge's package `compiler`: rename it, or compile on a server")
+    from compiler.pipeline import compile_module
+
+    data = compile_module(
+        request.source, mesh=request.mesh, target=request.target, options=request.options, observer=observer
+    )
+    return Artifact(data)
+
+
+def _validated(model: type[_Model], value: object, what: str) -> _Model:
+    try:
+        return model.model_validate(value)
+    except pydantic.ValidationError as error:
+        raise CompileError(
+            Diagnostic(
+                message=f"{'.'.join(map(str, (what, *fault['loc'])))}: {fault['msg'].removeprefix('Value error, ')}"
+            )
+            for fault in error.errors()
+        ) from None

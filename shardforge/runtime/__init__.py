@@ -1,0 +1,1 @@
+"""Runs artifacts. Python checks the arguments and allocates the results; all else is one call into `model.so`."""

@@ -1,0 +1,110 @@
+"""Checks the arguments of a call against the manifest, and finds the values of the symbols."""
+
+import operator
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from api_schemas.manifest import Size, ValueInfo
+from shardforge.runtime.arrays import Array, numpy_dtype
+from shardforge.runtime.sizes import evaluate
+
+Leaf: TypeAlias = Array | tuple[int, ...]
+"""A tensor, or the value of a shape parameter."""
+
+_LARGEST_SIZE = 2**56
+
+
+def by_name(
+    function: str, names: Sequence[str], args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, object]:
+    """The given arguments, where `names` are the parameters that are still open."""
+    if len(args) > len(names):
+        raise TypeError(f"{function} takes {len(names)} arguments ({', '.join(names)}), but got {len(args)}")
+    given = dict(zip(names, args, strict=False))
+    for name, value in kwargs.items():
+        if name in given:
+            raise TypeError(f"{function} got {name} twice, by position and by name")
+        if name not in names:
+            raise TypeError(f"{function} has no open parameter {name!r}; it takes ({', '.join(names)})")
+        given[name] = value
+    return given
+
+
+def leaves(param: ValueInfo, value: object) -> Iterator[tuple[str, Leaf]]:
+    """What is in one argument, by name, with each kind and dtype checked."""
+    if param.fields is not None:
+        if not isinstance(value, tuple | list) or len(value) != len(param.fields):
+            came = f"one of {len(value)}" if isinstance(value, tuple | list) else type(value).__name__
+            raise TypeError(f"{param.name} must be a tuple of {len(param.fields)}, not {came}")
+        for field, item in zip(param.fields, value, strict=True):
+            yield from leaves(field, item)
+    elif param.kind == "shape":
+        yield param.name, _shape(param, value)
+    else:
+        yield param.name, _tensor(param, value)
+
+
+def _shape(param: ValueInfo, value: object) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, value))  # type: ignore[call-overload]
+    except TypeError:
+        raise TypeError(f"{param.name} must be a tuple of ints, not {value!r}") from None
+    if not all(0 <= size <= _LARGEST_SIZE for size in sizes):
+        raise ValueError(f"{param.name} must hold sizes from 0 to 2**56, not {sizes}")
+    return sizes
+
+
+def _tensor(param: ValueInfo, value: object) -> Array:
+    if isinstance(value, np.ndarray | np.generic):
+        array = np.asarray(value)
+    elif hasattr(value, "__dlpack__"):
+        try:
+            array = np.from_dlpack(value)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise TypeError(
+                f"{param.name} must be a {param.dtype} array in CPU memory, but DLPack says: {error}"
+            ) from None
+    else:
+        raise TypeError(
+            f"{param.name} must be a {param.dtype} array (NumPy's, or any with DLPack), not {type(value).__name__}"
+        )
+    if array.dtype != numpy_dtype(param.dtype):
+        raise TypeError(f"{param.name} must have dtype {param.dtype}, not {array.dtype}")
+    return array
+
+
+def shape_of(leaf: Leaf) -> tuple[int, ...]:
+    return leaf if isinstance(leaf, tuple) else leaf.shape
+
+
+def solve_symbols(params: Mapping[str, ValueInfo], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+    """A symbol takes its value from the first place where it stands alone. Then every size that is known is checked."""
+    symbols: dict[str, int] = {}
+    sources: dict[str, str] = {}
+    for name, shape in shapes.items():
+        if len(declared := params[name].shape or []) != len(shape):
+            raise ValueError(f"{name} must have shape {_text(declared)}, not {shape}")
+        for size, actual in zip(declared, shape, strict=True):
+            if isinstance(size, str) and size.isidentifier() and size not in symbols:
+                symbols[size], sources[size] = actual, name
+    for name, shape in shapes.items():
+        declared = params[name].shape or []
+        if any(_differs(size, actual, symbols) for size, actual in zip(declared, shape, strict=True)):
+            used = [symbol for symbol in symbols if any(symbol in re.findall(r"\w+", str(size)) for size in declared)]
+            where = "".join(f"; {symbol} is {symbols[symbol]}, from {sources[symbol]}" for symbol in used)
+            raise ValueError(f"{name} must have shape {_text(declared)}, not {shape}{where}")
+    return symbols
+
+
+def _differs(size: Size, actual: int, symbols: Mapping[str, int]) -> bool:
+    try:
+        return evaluate(size, symbols) != actual
+    except KeyError:
+        return False
+
+
+def _text(shape: Sequence[Size]) -> str:
+    return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"

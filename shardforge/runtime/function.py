@@ -1,0 +1,139 @@
+"""A compiled function, as Python calls it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from api_schemas.manifest import FunctionInfo, ValueInfo
+from shardforge.runtime.arguments import Leaf, by_name, leaves, shape_of
+from shardforge.runtime.arrays import Array, dense
+from shardforge.runtime.entry import Entry, Shapes, Shards, Sizing
+from shardforge.runtime.shards import join
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The arguments that are fixed already, and what has been made of them."""
+
+    params: frozenset[str] = frozenset()
+    shapes: Shapes = ()
+    shards: Shards = field(default_factory=dict)
+    waiting: Mapping[str, Array] = field(default_factory=dict)
+    """Arrays that cannot be cut yet, as their shards depend on the size of a parameter that is still open."""
+    is_prepared: bool = False
+
+
+class Function:
+    """Takes whole arrays, by position or by name, and returns whole arrays. Any number of threads may call it."""
+
+    def __init__(self, entry: Entry, bound: Bound) -> None:
+        self._entry, self._bound = entry, bound
+        self._open = {param.name: param for param in entry.info.params if param.name not in bound.params}
+
+    @classmethod
+    def with_constants(cls, entry: Entry, constants: Mapping[str, Array]) -> Function:
+        """The function as it is loaded. If constants are its only weights, the work on them is done now."""
+        return cls(entry, Bound(waiting=constants)).bind()
+
+    @property
+    def info(self) -> FunctionInfo:
+        return self._entry.info
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        entry = self._entry
+        given = self._leaves(self._complete(args, kwargs))
+        sizing = entry.sizing(self._shapes(given))
+        results = self._run(sizing, self._split({**self._bound.waiting, **given}, sizing))
+        return self._structure(
+            join(results[name], sizing.blocks[name], sizing.shapes[name]) if name in results else sizing.shapes[name]
+            for name in entry.results
+        )
+
+    def bind(self, /, **arguments: Any) -> Function:
+        """The function of the other parameters. It holds copies, already sharded; later changes to the arrays miss it.
+
+        Once all weights are bound, the work on them is done here, and only what that leaves is kept.
+        """
+        entry, bound = self._entry, self._bound
+        given = self._leaves(by_name(entry.name, list(self._open), (), arguments))
+        sizing = entry.sizing(shapes := self._shapes(given))
+        arrays = {name: leaf for name, leaf in {**bound.waiting, **given}.items() if not isinstance(leaf, tuple)}
+        waiting = {name: array.copy() for name, array in arrays.items() if name not in sizing.blocks}
+        weights = {name for name, param in entry.params.items() if param.weight} | entry.constants.keys()
+        is_ready = weights <= {name for name, _ in shapes} | entry.constants.keys() and weights.isdisjoint(waiting)
+
+        shards = dict(bound.shards)
+        for name in arrays.keys() - waiting.keys():
+            is_kept = not is_ready or name in entry.read_by_run
+            shards[name] = entry.ranks.split(arrays[name], sizing.blocks[name], copy=is_kept)
+        if is_ready and not bound.is_prepared:
+            shards |= entry.prepare(sizing, shards)
+        if is_ready:
+            shards = {
+                name: parts for name, parts in shards.items() if name in entry.read_by_run or name in entry.prepared
+            }
+        return Function(entry, Bound(bound.params.union(arguments), shapes, shards, waiting, is_ready))
+
+    def per_device(self, calls: Sequence[Sequence[Any]]) -> list[Any]:
+        """Takes each rank's own arguments, shards and copies alike, and returns each rank's own results."""
+        entry = self._entry
+        if len(calls) != len(entry.ranks):
+            raise ValueError(f"{entry.name} runs on {len(entry.ranks)} devices, but got arguments for {len(calls)}")
+        if not all(isinstance(call, tuple | list) for call in calls):
+            raise TypeError(f"{entry.name} needs a tuple of arguments for each device")
+        given = [self._leaves(self._complete(call, {})) for call in calls]
+        local_shapes = {name: [shape_of(each[name]) for each in given] for name in given[0]}
+        whole = tuple(
+            (name, entry.ranks.whole_shape(entry.params[name], shapes)) for name, shapes in local_shapes.items()
+        )
+        sizing = entry.sizing(self._bound.shapes + whole)
+        for name, shapes in local_shapes.items():
+            if shapes != sizing.local_shapes[name]:
+                raise ValueError(
+                    f"{name} must have the shapes {sizing.local_shapes[name]} on the devices, not {shapes}"
+                )
+        shards = {
+            name: [dense(leaf) for each in given if not isinstance(leaf := each[name], tuple)] for name in given[0]
+        }
+        results = self._run(sizing, shards | self._split(self._bound.waiting, sizing))
+        return [
+            self._structure(results[name][rank] if name in results else sizing.shapes[name] for name in entry.results)
+            for rank in range(len(calls))
+        ]
+
+    def __repr__(self) -> str:
+        return f"<shardforge function {self._entry.name}({', '.join(self._open)})>"
+
+    def _complete(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
+        arguments = by_name(self._entry.name, list(self._open), args, kwargs)
+        if len(arguments) < len(self._open):
+            missing = ", ".join(name for name in self._open if name not in arguments)
+            raise TypeError(f"{self._entry.name} takes ({', '.join(self._open)}), but got no {missing}")
+        return arguments
+
+    def _leaves(self, arguments: Mapping[str, object]) -> dict[str, Leaf]:
+        return dict(
+            leaf for name, param in self._open.items() if name in arguments for leaf in leaves(param, arguments[name])
+        )
+
+    def _shapes(self, given: Mapping[str, Leaf]) -> Shapes:
+        return self._bound.shapes + tuple([(name, shape_of(leaf)) for name, leaf in given.items()])
+
+    def _split(self, given: Mapping[str, Leaf], sizing: Sizing) -> dict[str, list[Array]]:
+        split = self._entry.ranks.split
+        return {name: split(leaf, sizing.blocks[name]) for name, leaf in given.items() if not isinstance(leaf, tuple)}
+
+    def _run(self, sizing: Sizing, given: Shards) -> Shards:
+        inputs = {**self._bound.shards, **given}
+        if not self._bound.is_prepared:
+            inputs |= self._entry.prepare(sizing, inputs)
+        return self._entry.run(sizing, inputs)
+
+    def _structure(self, flat: Iterator[Leaf]) -> Any:
+        def take(result: ValueInfo) -> Any:
+            return next(flat) if result.fields is None else tuple(map(take, result.fields))
+
+        results = tuple(map(take, self.info.results))
+        return results if self.info.returns_tuple else results[0]

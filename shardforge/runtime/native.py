@@ -1,0 +1,65 @@
+"""`model.so`, and the contexts in which its functions run."""
+
+import ctypes
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+from shardforge.artifact import Artifact, ArtifactError
+
+# A library is never unloaded, so loading an artifact again finds the one that is there.
+_LOADED: dict[str, ctypes.CDLL] = {}
+_RESOURCE_ERRORS = ("out of memory", "out of threads")
+
+
+class Library:
+    """Any number of threads may call at once: each takes a context that is idle, or makes one."""
+
+    def __init__(self, artifact: Artifact, threads: int) -> None:
+        self._threads = threads
+        self._library = _open(artifact)
+        self._idle: list[int] = []
+        weakref.finalize(self, _destroy, self._library, self._idle)
+
+    def call(self, entry: str, sizes: "ctypes.Array[ctypes.c_int64]", pointers: Sequence[int]) -> str | None:
+        """Gives the message if the function refuses its arguments."""
+        library = self._library
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = library.shardforge_create(self._threads)
+            if not context:
+                raise MemoryError from None
+        try:
+            handle = ctypes.c_void_p(context)
+            if not getattr(library, entry)(handle, sizes, (ctypes.c_void_p * len(pointers))(*pointers)):
+                return None
+            message: str = library.shardforge_error(handle).decode()
+        finally:
+            self._idle.append(context)
+        if message in _RESOURCE_ERRORS:
+            raise MemoryError(message)
+        return message
+
+
+def _open(artifact: Artifact) -> ctypes.CDLL:
+    content, checksum = artifact.read("model.so"), artifact.info.files["model.so"]
+    if checksum not in _LOADED:
+        with tempfile.TemporaryDirectory(prefix="shardforge-") as folder:
+            (path := Path(folder, f"{checksum[-16:]}.so")).write_bytes(content)
+            try:
+                library = ctypes.CDLL(str(path))
+            except OSError as error:
+                raise ArtifactError(
+                    f"cannot load model.so: {error}. It needs glibc, and a TMPDIR that allows running code"
+                ) from None
+        library.shardforge_create.restype = ctypes.c_void_p
+        library.shardforge_error.restype = ctypes.c_char_p
+        _LOADED[checksum] = library
+    return _LOADED[checksum]
+
+
+def _destroy(library: ctypes.CDLL, contexts: list[int]) -> None:
+    while contexts:
+        library.shardforge_destroy(ctypes.c_void_p(contexts.pop()))

@@ -1,0 +1,73 @@
+"""Loads an artifact."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from api_schemas.targets import runnable_targets
+from shardforge.artifact import Artifact, ArtifactError
+from shardforge.runtime.arrays import Array, numpy_dtype
+from shardforge.runtime.entry import Entry
+from shardforge.runtime.function import Function
+from shardforge.runtime.native import Library
+
+_MOST_THREADS = 4096
+
+
+class Program(Mapping[str, Function]):
+    """The functions of a loaded artifact, by name. Its threads end when nothing refers to it or to them."""
+
+    def __init__(self, artifact: Artifact, threads: int) -> None:
+        self.artifact = artifact
+        self.threads = threads
+        info, library = artifact.info, Library(artifact, threads)
+        weights = artifact.read("weights.safetensors") if "weights.safetensors" in info.files else b""
+        self._functions = {}
+        for name, function in info.functions.items():
+            entry = Entry(name, function, None if function.mesh is None else info.meshes[function.mesh], library)
+            self._functions[name] = Function.with_constants(entry, _constants(entry, weights))
+
+    def __getitem__(self, name: str) -> Function:
+        if name not in self._functions:
+            raise KeyError(f"there is no function {name!r}; the artifact has {', '.join(self._functions)}")
+        return self._functions[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._functions)
+
+    def __len__(self) -> int:
+        return len(self._functions)
+
+
+def load(artifact_or_path: Artifact | str | os.PathLike[str], threads: int | None = None) -> Program:
+    """Load an artifact's native code into this process. The threads, by default one a core, are shared by its ranks."""
+    if threads is None:
+        threads = len(os.sched_getaffinity(0))
+    if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
+        raise ValueError(f"threads must be a number from 1 to {_MOST_THREADS}, not {threads!r}")
+    artifact = artifact_or_path if isinstance(artifact_or_path, Artifact) else Artifact.open(artifact_or_path)
+    if artifact.info.target not in runnable_targets():
+        raise ArtifactError(
+            f"the artifact is for {artifact.info.target}, which this machine cannot run; "
+            f"compile it for {' or '.join(runnable_targets()) or 'another machine'}"
+        )
+    return Program(artifact, threads)
+
+
+def _constants(entry: Entry, weights: bytes) -> dict[str, Array]:
+    """Views of a safetensors file. The library's own reader would copy them, and knows no bfloat16."""
+    if not entry.constants:
+        return {}
+    data_start = 8 + int.from_bytes(weights[:8], "little")
+    table = json.loads(weights[8:data_start])
+    return {
+        name: np.ndarray(
+            table[value.name]["shape"],
+            numpy_dtype(value.dtype),
+            weights,
+            data_start + table[value.name]["data_offsets"][0],
+        )
+        for name, value in entry.constants.items()
+    }

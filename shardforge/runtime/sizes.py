@@ -1,0 +1,52 @@
+"""Evaluates the size expressions of a manifest."""
+
+import ast
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+
+from api_schemas.manifest import Size
+from shardforge.artifact import ArtifactError
+
+Symbols = Mapping[str, int]
+
+# As in the compiled code, a divisor of zero acts as one.
+_OPERATORS: dict[type[ast.AST], Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: lambda left, right: left // (right or 1),
+    ast.Mod: lambda left, right: left % (right or 1),
+}
+
+
+def evaluate(size: Size, symbols: Symbols) -> int:
+    """Raises KeyError if a symbol has no value."""
+    return size if isinstance(size, int) else _evaluate(_parse(size), symbols)
+
+
+def evaluate_shape(shape: Sequence[Size] | None, symbols: Symbols) -> tuple[int, ...]:
+    return tuple(evaluate(size, symbols) for size in shape or ())
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse(text: str) -> ast.expr:
+    try:
+        return ast.parse(text, mode="eval").body
+    except SyntaxError:
+        raise ArtifactError(f"the manifest is damaged: {text!r} is no size") from None
+
+
+def _evaluate(node: ast.expr, symbols: Symbols) -> int:
+    match node:
+        case ast.Constant(value=int(value)):
+            return value
+        case ast.Name(id=name):
+            return symbols[name]
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return -_evaluate(operand, symbols)
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
+            return _OPERATORS[type(op)](_evaluate(left, symbols), _evaluate(right, symbols))
+        case ast.Call(func=ast.Name(id="min" | "max" as name), args=args):
+            return (min if name == "min" else max)(_evaluate(each, symbols) for each in args)
+    raise ArtifactError(f"the manifest is damaged: {ast.unparse(node)!r} is no size")
