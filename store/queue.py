@@ -13,7 +13,6 @@ from docket import Docket, Worker
 from api_schemas.jobs import WorkerInfo
 from store import keys
 
-_REDELIVERY = timedelta(seconds=10)
 _MOST_CONCURRENT_ADDS = 32
 
 
@@ -34,9 +33,10 @@ class Queue:
         async with self._adding:
             await self._docket.add("build", key=build_id)(build_id)
 
-    async def consume(self, worker_name: str, handle: Callable[[str], Awaitable[None]]) -> None:
+    async def consume(self, worker_name: str, lease_seconds: float, handle: Callable[[str], Awaitable[None]]) -> None:
         """Pass queued builds to `handle`, one at a time, through any outage of Redis.
 
+        A build whose worker has been silent for `lease_seconds` is taken over.
         Cancelled once, this lets the build in hand finish. Cancelled again, it hands that build back to the queue.
         """
         self._handle = handle
@@ -44,7 +44,7 @@ class Queue:
             self._docket,
             name=worker_name,
             concurrency=1,
-            redelivery_timeout=_REDELIVERY,
+            redelivery_timeout=timedelta(seconds=lease_seconds),
             reconnection_delay=timedelta(seconds=1),
             scheduling_resolution=timedelta(seconds=5),  # nothing is ever scheduled for later
             schedule_automatic_tasks=False,

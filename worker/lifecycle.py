@@ -26,7 +26,8 @@ async def run_worker(redis_url: str, settings: WorkerSettings, stop: asyncio.Eve
         async def work() -> None:
             await sandbox.ready()
             logger.info("worker %s takes jobs from %s", name, without_secrets(redis_url))
-            await store.queue.consume(name, Builder(name, store, sandbox, settings.max_attempts).build)
+            builder = Builder(name, store, sandbox, settings.max_attempts)
+            await store.queue.consume(name, settings.lease_seconds, builder.build)
 
         working = asyncio.create_task(work())
         requeueing = asyncio.create_task(_keep_requeueing(store))

@@ -71,7 +71,7 @@ class Sandbox:
     async def _live_child(self) -> _Child:
         with suppress(ChildDidNotStart):
             child = await asyncio.shield(self._child)
-            if child.process.returncode is None:
+            if _is_running(child.process):
                 return child
         self._child = asyncio.create_task(self._start_child())
         return await asyncio.shield(self._child)
@@ -94,6 +94,14 @@ class Sandbox:
             await _kill(process)
             raise
         return _Child(process, process.stdin, process.stdout, ready.fingerprint)
+
+
+def _is_running(process: asyncio.subprocess.Process) -> bool:
+    """Asks the kernel, as `returncode` learns of an end only some time after it."""
+    try:
+        return process.returncode is None and not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
 
 
 async def _kill(process: asyncio.subprocess.Process) -> None:

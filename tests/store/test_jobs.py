@@ -101,7 +101,7 @@ async def test_a_build_that_was_recorded_but_never_queued_is_found(store, submit
     await store.requeue_stranded()
     await store.requeue_stranded()
     assert await store.redis.xlen(f"{keys.QUEUE}:stream") == 1
-    consumer = asyncio.create_task(store.queue.consume("worker", delivered.put))
+    consumer = asyncio.create_task(store.queue.consume("worker", 10, delivered.put))
     assert await asyncio.wait_for(delivered.get(), 60) == job.build
     consumer.cancel()
     await asyncio.wait([consumer])

@@ -4,10 +4,10 @@ import signal
 from contextlib import aclosing
 
 import pytest
-from compiler.fingerprint import fingerprint
 
 from api_schemas.jobs import BuildSpec, digest_of
 from api_schemas.targets import resolve_target
+from compiler.fingerprint import fingerprint
 from tests.service import modules
 from tests.service.processes import children, is_alive
 from worker import child

@@ -66,7 +66,7 @@ def test_the_job_of_a_killed_worker_goes_to_another(farm):
     eventually(lambda: client.job(job).stages)
     family = descendants(first.pid)
     first.kill()
-    add_worker()
+    add_worker(SHARDFORGE_LEASE_SECONDS="1")
     eventually(lambda: not any(map(is_alive, family)))
     assert client.wait(job, timeout=100).state == "succeeded"
     assert Redis.from_url(url).hget(keys.build(job.build), "attempts") == b"2"
