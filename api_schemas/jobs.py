@@ -67,13 +67,17 @@ class StageTiming(BaseModel):
     seconds: float
 
 
-class Job(BuildSpec):
+class Job(BaseModel):
     """One accepted request."""
 
     id: str
+    state: JobState
     name: str | None
     labels: dict[str, str]
-    state: JobState
+    module: Digest
+    mesh: MeshConfig | None
+    target: str
+    options: CompileOptions
     cached: bool = Field(description="Whether the artifact was there already when the request came.")
     build: str = Field(description="The run of the compiler that answers this job. Identical requests share one.")
     created_at: datetime

@@ -1,5 +1,6 @@
 """The client of a Shardforge service."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,11 +13,9 @@ from pydantic import BaseModel, ValidationError
 
 from api_schemas.diagnostics import CompileError, Diagnostic
 from api_schemas.jobs import Job, JobRequest, ModuleSource, digest_of
-from api_schemas.mesh import MeshConfig
-from api_schemas.options import CompileOptions
 from api_schemas.problems import Problem
 from shardforge.artifact import Artifact
-from shardforge.compilation import resolve_request
+from shardforge.compilation import MeshLike, OptionsLike, Source, resolve_request
 
 _LARGEST_INLINE_MODULE = 1 << 20
 _UPLOAD_PIECE = 1 << 20
@@ -71,10 +70,10 @@ class Client:
 
     def compile(
         self,
-        source: str | bytes | Path,
-        mesh: MeshConfig | dict[str, Any] | str | None = None,
+        source: Source,
+        mesh: MeshLike = None,
         target: str = "cpu",
-        options: CompileOptions | dict[str, Any] | None = None,
+        options: OptionsLike = None,
         *,
         name: str | None = None,
         labels: Mapping[str, str] | None = None,
@@ -84,22 +83,24 @@ class Client:
 
     def submit(
         self,
-        source: str | bytes | Path,
-        mesh: MeshConfig | dict[str, Any] | str | None = None,
+        source: Source,
+        mesh: MeshLike = None,
         target: str = "cpu",
-        options: CompileOptions | dict[str, Any] | None = None,
+        options: OptionsLike = None,
         *,
         name: str | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> Job:
         """Start a job. Plain `cpu` is the best level of this machine, not of the server."""
         request = resolve_request(source, mesh, target, options)
+        if name is None and isinstance(source, os.PathLike):
+            name = Path(source).name
         body = JobRequest(
             module=self._send_module(request.source),
             mesh=request.mesh,
             target=request.target,
             options=request.options,
-            name=source.name.encode(errors="replace").decode() if name is None and isinstance(source, Path) else name,
+            name=name and name.encode(errors="replace").decode(),
             labels=dict(labels or {}),
         )
         reply = self._request(

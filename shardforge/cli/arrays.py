@@ -3,29 +3,20 @@
 Files hold flat arrays: field i of a tuple `name` is `name.i`, and a shape is a 1-D array of integers.
 """
 
-import ast
-import operator
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from api_schemas.manifest import Size, ValueInfo
+from api_schemas.manifest import ValueInfo
 from shardforge.cli.inspect import describe_type
+from shardforge.runtime.arrays import Array, numpy_dtype
+from shardforge.runtime.sizes import evaluate_shape
 
 SEED = 0
-
-_OPERATORS: dict[type[ast.AST], Callable[[int, int], int]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-}
 
 
 def leaves(values: Sequence[ValueInfo]) -> dict[str, ValueInfo]:
@@ -40,7 +31,7 @@ def leaves(values: Sequence[ValueInfo]) -> dict[str, ValueInfo]:
     return {name: leaf for value in values for name, leaf in walk(value.name, value)}
 
 
-def assemble(params: Sequence[ValueInfo], arrays: Iterator[NDArray[Any]]) -> tuple[Any, ...]:
+def assemble(params: Sequence[ValueInfo], arrays: Iterator[Array]) -> tuple[Any, ...]:
     """A call's arguments, from one array for each leaf."""
 
     def argument(param: ValueInfo) -> Any:
@@ -52,13 +43,13 @@ def assemble(params: Sequence[ValueInfo], arrays: Iterator[NDArray[Any]]) -> tup
         if param.kind == "scalar" and array.size == 1:
             return array.item()
         if param.dtype == "bfloat16" and array.dtype == "V2":  # how NumPy saves it
-            return array.view(_dtype("bfloat16"))
+            return array.view(numpy_dtype("bfloat16"))
         return array
 
     return tuple(argument(param) for param in params)
 
 
-def read_arrays(path: Path, wanted: Mapping[str, ValueInfo]) -> list[NDArray[Any]]:
+def read_arrays(path: Path, wanted: Mapping[str, ValueInfo]) -> list[Array]:
     """Each array by its parameter's name or, failing that, as in0, in1, ... Raises ValueError."""
     with path.open("rb") as file:
         if not zipfile.is_zipfile(file):
@@ -85,28 +76,28 @@ def symbols(wanted: Mapping[str, ValueInfo]) -> list[str]:
     return list(dict.fromkeys(re.findall(r"\b(?!min\(|max\()[^\W\d]\w*", sizes)))
 
 
-def random_arrays(wanted: Mapping[str, ValueInfo], sizes: Mapping[str, int]) -> list[NDArray[Any]]:
+def random_arrays(wanted: Mapping[str, ValueInfo], sizes: Mapping[str, int]) -> list[Array]:
     """Seeded values: normal floats, and integers 0 or 1."""
     generator = np.random.default_rng(SEED)
 
-    def array(name: str, value: ValueInfo) -> NDArray[Any]:
-        shape = [_evaluate(size, sizes) for size in value.shape or []]
+    def array(name: str, value: ValueInfo) -> Array:
+        shape = evaluate_shape(value.shape, sizes)
         if value.kind == "shape":
             return np.array(shape, np.int64)
         if value.dtype is None:
             raise ValueError(f"cannot make up the parameter {name}: {describe_type(value)}; call it from Python")
         if "float" in value.dtype:
-            return np.asarray(generator.standard_normal(shape, np.float32)).astype(_dtype(value.dtype))
+            return np.asarray(generator.standard_normal(shape, np.float32)).astype(numpy_dtype(value.dtype))
         return np.asarray(generator.integers(0, 2, shape)).astype(value.dtype)
 
     return [array(name, value) for name, value in wanted.items()]
 
 
-def flatten(result: Any) -> list[NDArray[Any]]:
+def flatten(result: Any) -> list[Array]:
     return [array for part in result for array in flatten(part)] if isinstance(result, tuple) else [np.asarray(result)]
 
 
-def summarize(array: NDArray[Any]) -> str:
+def summarize(array: Array) -> str:
     described = f"{array.dtype}{list(array.shape)}"
     if array.size == 0:
         return described
@@ -118,27 +109,3 @@ def summarize(array: NDArray[Any]) -> str:
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
     with path.open("wb") as file:  # given a name, NumPy would add .npz to it
         np.savez(file, **arrays)
-
-
-def _dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        import ml_dtypes  # noqa: F401  (slow to import; it teaches NumPy the name)
-    return np.dtype(name)
-
-
-def _evaluate(size: Size, sizes: Mapping[str, int]) -> int:
-    def value(node: ast.expr) -> int:
-        match node:
-            case ast.Constant(int(number)):
-                return number
-            case ast.Name(name):
-                return sizes[name]
-            case ast.UnaryOp(ast.USub(), operand):
-                return -value(operand)
-            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                return _OPERATORS[type(op)](value(left), value(right))
-            case ast.Call(ast.Name("min" | "max" as pick), operands):
-                return (min if pick == "min" else max)(map(value, operands))
-        raise ValueError(f"cannot work out the size {size!r}; pass --inputs")
-
-    return size if isinstance(size, int) else value(ast.parse(size, mode="eval").body)

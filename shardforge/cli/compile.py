@@ -58,7 +58,7 @@ def compile_command(
         with progress_line(module.name) as show:
             if server:
                 with _connect(server, token) as client:
-                    result = compile_on(client, request, module.name.encode(errors="replace").decode(), show, dump_ir)
+                    result = compile_on(client, request, module.name, show, dump_ir)
             else:
                 result = compile_here(request, show, dump_ir)
     except CompileError as error:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from compiler.pipeline import STAGES
 from typer.testing import CliRunner
 
 import shardforge
+from compiler.pipeline import STAGES
 from shardforge.cli import app
 from tests.service import modules
 

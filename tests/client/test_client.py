@@ -4,9 +4,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
-from compiler.pipeline import STAGES
 
 import shardforge
+from compiler.pipeline import STAGES
 from shardforge.client import Client, ServiceError, ServiceUnreachable
 from tests.service import modules
 from tests.service.fixtures import REQUEST_LIMIT

@@ -3,11 +3,11 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from compiler.pipeline import STAGES
 
 import shardforge
 from api_schemas.jobs import digest_of
 from api_schemas.targets import resolve_target
+from compiler.pipeline import STAGES
 from tests.service import modules
 
 
