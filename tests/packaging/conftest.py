@@ -1,0 +1,3 @@
+from tests.service.fixtures import client, http, service, start_service
+
+__all__ = ["client", "http", "service", "start_service"]

@@ -1,0 +1,47 @@
+"""Shardforge among a user's own files, which may have the names of our top-level packages."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.service import modules
+
+APPLICATION = """
+import sys
+from pathlib import Path
+
+import numpy as np
+import shardforge
+
+with shardforge.Client(sys.argv[1]) as client:
+    artifact = client.compile(Path("model.py"))
+print(shardforge.load(artifact)["main"](np.ones((1, 4), "f4"), np.ones((4, 6), "f4")).sum())
+print(*sys.modules)
+"""
+HEAVY = {"compiler", "docket", "fastapi", "llvmlite", "redis", "service", "store", "typer", "uvicorn", "worker"}
+
+
+@pytest.fixture
+def crowded_folder(tmp_path, monkeypatch):
+    for name in ("compiler", "service", "store", "worker"):
+        (tmp_path / f"{name}.py").write_text(f"raise SystemExit('the user\\'s {name}.py was imported')")
+    (tmp_path / "model.py").write_text(modules.fresh())
+    monkeypatch.chdir(tmp_path)
+
+
+def python(*arguments):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_an_application_serves_loads_and_uses_the_client_with_light_imports_only(crowded_folder, start_service):
+    service, _ = start_service("--workers=1")
+    result, imported = python("-c", APPLICATION, service.url).splitlines()
+    assert result == "24.0"
+    assert not HEAVY & set(imported.split())
+
+
+def test_the_command_line_compiles_there(crowded_folder):
+    assert python("-m", "shardforge", "compile", "model.py").startswith("model.zip: ")

@@ -1,0 +1,27 @@
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_lock_files_pin_what_pyproject_asks_for_and_hold_nothing_else():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    for lock, extra in {"base": [], **project["dependency-groups"]}.items():
+        lines = (ROOT / "requirements" / f"{lock}.txt").read_text().splitlines()
+        pins = dict(re.fullmatch(r"([a-z0-9-]+)==([\w.]+)(?: ; [^/]+)?", line).groups() for line in lines)
+        for asked in map(Requirement, project["project"]["dependencies"] + extra):
+            pinned = pins.get(canonicalize_name(asked.name))
+            assert pinned and pinned in asked.specifier, f"{asked} is not in {lock}.txt: run `make lock`"
+
+
+def test_the_demo_runs():
+    done = subprocess.run([sys.executable, ROOT / "examples" / "demo.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for words in ("mesh[0]:S[1]", "all_reduce", "GFLOP/s", "a cache hit", "Stopped the service"):
+        assert words in done.stdout
