@@ -58,27 +58,17 @@ class KernelInfo(BaseModel):
     unfused: dict[str, str] = Field(description="Why each op that feeds this kernel is not part of it.")
 
 
-class BufferInfo(BaseModel):
-    """A buffer of the native calling convention that is neither a parameter nor a result."""
-
-    name: str
-    shape: list[Size]
-    dtype: str
-
-
 class NativeInfo(BaseModel):
-    """How to call a function in `model.so`.
+    """How to call a function in `model.so`; `model.h` says the same in C.
 
-    Each rank's table of buffers holds, in this order: the tensor, scalar and cache parameters with tuples
-    flattened, `constants`, `prepared`, and the results with tuples flattened.
+    Each rank's table of pointers holds the parameters and then the results, with tuples flattened and shapes left
+    out; then the content of `weights.safetensors`; then the memory that the work on weights fills.
     """
 
-    run: str = Field(description="The entry point that computes the results.")
-    prepare: str | None = Field(description="The entry point that fills `prepared` from the weights and constants.")
+    prefix: str = Field(description="The entry points are `<prefix>_prepare` and `<prefix>_run`.")
     symbols: list[str] = Field(description="The order of the table of sizes.")
-    constants: list[ValueInfo] = Field(description="Each is stored under its name in `weights.safetensors`.")
-    prepared: list[BufferInfo]
-    read_by_run: list[int] = Field(description="The slots of parameters and constants that `run` itself reads.")
+    prepared_bytes: Size = Field(description="The memory that `prepare` fills for `run`.")
+    read_by_run: list[str] = Field(description="The parameters that `run` reads; the others may be null by then.")
 
 
 class FunctionInfo(BaseModel):

@@ -14,6 +14,7 @@ from compiler.codegen.llvm.backend import compile_to_object
 from compiler.codegen.llvm.host import print_module
 from compiler.codegen.manifest import describe_functions
 from compiler.codegen.package import package
+from compiler.codegen.weights import Weights
 from compiler.errors import UserError
 from compiler.frontend.tvmscript import parse
 from compiler.fusion import fuse, fuse_setup
@@ -55,13 +56,14 @@ def run_passes(source: str | bytes, mesh: MeshConfig, target: str, options: Comp
     yield (programs := [fuse(program) for program in programs])
     yield (programs := [fuse_setup(pack_weights(program, machine)) for program in programs])
     yield (programs := list(map(Scheduler(RULES, machine).schedule, programs)))
-    yield (plans := [plan_host(program) for program in programs])
+    weights = Weights(module)
+    yield (plans := list(map(plan_host, programs, map(weights.offsets, module.functions))))
     functions = describe_functions(module, plans)
     llvm_ir = print_module(plans, functions, module.meshes, machine)
     code = compile_to_object(llvm_ir, machine)
     yield llvm_ir
     yield (library := linking.link(code, machine, any(info.collectives for info in functions.values())))
-    yield package(module, functions, library, target)
+    yield package(module, functions, library, weights.file, target)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,11 @@
-"""Writes `model.h`: the runtime's interface, and a typed wrapper around each function's table of buffers."""
+"""Writes `model.h`: the runtime's interface, and each function's tables of sizes and buffers as structs."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from api_schemas.manifest import POSITION, BufferInfo, FunctionInfo, Size, ValueInfo
+from api_schemas.manifest import POSITION, FunctionInfo, Size, ValueInfo
 from api_schemas.mesh import Mesh
 from compiler.codegen.manifest import identifiers
-from compiler.ir.dtypes import DType
 
 _C_TYPES = {"bool": "uint8_t", "float16": "uint16_t", "bfloat16": "uint16_t", "float32": "float", "float64": "double"}
 
@@ -46,94 +44,58 @@ _CLOSING = """
 """
 
 # Names that a field cannot have: the keywords of C and C++, and what compilers and their headers define as macros.
-_RESERVED = (
-    "alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl concept const const_cast "
-    "consteval constexpr constinit continue decltype default delete do double dynamic_cast else enum errno explicit "
-    "export extern false float for friend goto if inline int int8_t int16_t int32_t int64_t linux long mutable "
-    "namespace new noexcept not not_eq nullptr NULL operator or or_eq private protected public register "
-    "reinterpret_cast requires restrict return short signed sizeof static static_assert static_cast stderr stdin stdout "
-    "struct switch template this thread_local throw true try typedef typeid typename typeof uint8_t uint16_t uint32_t "
-    "uint64_t union unix unsigned using virtual void volatile wchar_t while xor xor_eq"
-).split()
+_RESERVED = """
+alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl concept const const_cast
+consteval constexpr constinit continue decltype default delete do double dynamic_cast else enum errno explicit export
+extern false float for friend goto if inline int int8_t int16_t int32_t int64_t linux long mutable namespace new
+noexcept not not_eq nullptr NULL operator or or_eq private protected public register reinterpret_cast requires
+restrict return short signed sizeof static static_assert static_cast stderr stdin stdout struct switch template this
+thread_local throw true try typedef typeid typename typeof uint8_t uint16_t uint32_t uint64_t union unix unsigned
+using virtual void volatile wchar_t while xor xor_eq
+""".split()
 
 
-@dataclass(frozen=True)
-class _Slot:
-    value: ValueInfo | BufferInfo
-    role: str
-    is_written: bool = False
+def write_header(target: str, functions: Iterable[FunctionInfo], meshes: Sequence[Mesh]) -> str:
+    lines = [line for info in functions for line in _function(info, None if info.mesh is None else meshes[info.mesh])]
+    return "\n".join([_OPENING.format(target=target), *lines]) + _CLOSING
 
 
-def write_header(
-    target: str, functions: Mapping[str, FunctionInfo], meshes: Sequence[Mesh], constant_offsets: Mapping[str, int]
-) -> str:
-    """`functions` are keyed by their identifiers. `constant_offsets` are in bytes, into `weights.safetensors`."""
-    lines = [_OPENING.format(target=target)]
-    for identifier, info in functions.items():
-        lines += _function(
-            f"shardforge_{identifier}", info, None if info.mesh is None else meshes[info.mesh], constant_offsets
-        )
-    return "\n".join(lines) + _CLOSING
-
-
-def _function(prefix: str, info: FunctionInfo, mesh: Mesh | None, constant_offsets: Mapping[str, int]) -> Iterator[str]:
-    native = info.native
-    slots = [
-        *(_Slot(value, "weight" if value.weight else "input") for value in _buffers(info.params)),
-        *(
-            _Slot(value, f"constant, at byte {constant_offsets[value.name]} of weights.safetensors")
-            for value in native.constants
-        ),
-        *(
-            _Slot(value, "written by prepare, read by run; fastest at a multiple of 64 bytes", True)
-            for value in native.prepared
-        ),
-        *(_Slot(value, "result", True) for value in _buffers(info.results)),
-    ]
-    symbols = dict(zip(native.symbols, identifiers(native.symbols, _RESERVED), strict=True))
+def _function(info: FunctionInfo, mesh: Mesh | None) -> Iterator[str]:
+    prefix, params, results = info.native.prefix, _buffers(info.params), _buffers(info.results)
+    symbols = dict(zip(info.native.symbols, identifiers(info.native.symbols, _RESERVED), strict=True))
+    names = identifiers([value.name for value in params + results], [*_RESERVED, "constants", "prepared"])
     devices = mesh.device_ids if mesh else (0,)
 
     yield f"enum {{ {prefix}_ranks = {len(devices)} }};"
     if mesh:
-        yield f"/* {POSITION} is, rank by rank: {', '.join(str(devices.index(device)) for device in sorted(devices))}. */"
+        yield f"/* {POSITION} is, rank by rank: {', '.join(str(devices.index(each)) for each in sorted(devices))}. */"
     yield "\ntypedef struct {"
     yield from (f"  int64_t {name};" for name in symbols.values() or ["unused"])
     yield f"}} {prefix}_sizes;\n\ntypedef struct {{"
-    for slot, name in zip(slots, identifiers([slot.value.name for slot in slots], _RESERVED), strict=True):
-        dtype = DType(slot.value.dtype or "")
-        pointer = f"{'' if slot.is_written else 'const '}{_C_TYPES.get(dtype, f'{dtype}_t')} *{name}"
-        yield f"  {pointer}; /* {_extent(slot.value, symbols)}: {slot.role} */"
-    yield from [] if slots else ["  void *unused;"]
+    for number, (value, name) in enumerate(zip(params + results, names, strict=True)):
+        qualifier, role = ("const ", "weight" if value.weight else "input") if number < len(params) else ("", "result")
+        element = _C_TYPES.get(value.dtype or "", f"{value.dtype}_t")
+        yield f"  {qualifier}{element} *{name}; /* {role}: {_extent(value, symbols)} */"
+    yield "  const void *constants; /* the content of weights.safetensors, if the artifact has that file */"
+    yield "  void *prepared; /* written by prepare and read by run; fastest at a multiple of 64 bytes */"
     yield f"}} {prefix}_buffers;\n"
 
-    parameters = f"shardforge_context *context, const {prefix}_sizes *sizes,\n    const {prefix}_buffers *buffers"
-    for phase, entry, comment in (
-        (
-            "prepare",
-            native.prepare,
-            "Does the work on weights and constants. Call it before run, and again if they change.",
-        ),
-        ("run", native.run, "Computes the results."),
-    ):
-        if entry:
-            yield f"int {entry}(shardforge_context *context, const void *sizes, const void *buffers);"
-        yield f"/* {comment} */\nstatic inline int {prefix}_{phase}({parameters}) {{"
-        yield (
-            f"  return {entry}(context, sizes, buffers);"
-            if entry
-            else "  return (void)context, (void)sizes, (void)buffers, 0;"
-        )
-        yield "}\n"
+    parameters = f"shardforge_context *, const {prefix}_sizes *, const {prefix}_buffers *"
+    yield "/* The memory that `prepared` needs on each rank. It is a multiple of 64, and may be 0. */"
+    yield f"int64_t {prefix}_prepared_bytes(const {prefix}_sizes *);"
+    yield "/* Does the work on weights and constants. Call it before run, and again if the weights change. */"
+    yield f"int {prefix}_prepare({parameters});"
+    yield f"/* Computes the results. */\nint {prefix}_run({parameters});\n"
 
 
 def _buffers(values: Sequence[ValueInfo]) -> list[ValueInfo]:
     return [leaf for value in values for leaf in value.leaves() if leaf.kind != "shape"]
 
 
-def _extent(value: ValueInfo | BufferInfo, symbols: Mapping[str, str]) -> str:
+def _extent(value: ValueInfo, symbols: Mapping[str, str]) -> str:
     def text(shape: Sequence[Size] | None) -> str:
-        return f"[{', '.join(re.sub(r'[^ (),*/%+-]+', lambda name: symbols.get(name[0], name[0]), str(size)) for size in shape or ())}]"
+        return re.sub(r"\w+", lambda name: symbols.get(name[0], name[0]), f"[{', '.join(map(str, shape or ()))}]")
 
-    if isinstance(value, ValueInfo) and value.shard:
+    if value.shard:
         return f"{text(value.shard.shape)} from {text(value.shard.offset)} of {text(value.shape)}"
     return text(value.shape)

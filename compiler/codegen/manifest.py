@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from api_schemas.manifest import (
-    BufferInfo,
     CollectiveInfo,
     FunctionInfo,
     KernelInfo,
@@ -35,10 +34,6 @@ def identifiers(names: Sequence[str], reserved: Sequence[str] = ()) -> list[str]
     return list(taken)[len(reserved) :]
 
 
-def constant_name(function: Function, constant: Buffer) -> str:
-    return f"{function.name}.constant{constant.name.removeprefix('%')}"
-
-
 def describe_functions(module: Module, plans: Sequence[Plan]) -> dict[str, FunctionInfo]:
     names = [function.name for function in module.functions]
     return dict(zip(names, map(_describe, module.functions, plans, identifiers(names)), strict=True))
@@ -48,7 +43,7 @@ def _describe(function: Function, plan: Plan, identifier: str) -> FunctionInfo:
     program = plan.program
     inputs, outputs = iter(program.inputs), iter(program.outputs)
     returns_tuple = function.result.kind == "tuple"
-    constants = [Port(constant_name(function, each), "tensor", each, is_weight=True) for each in function.constants]
+    tensors = [leaf for port in function.params for leaf in port.leaves() if leaf.buffer]
     read = {buffer for step in program.steps for buffer in step.inputs}
     return FunctionInfo(
         params=[_value(port, inputs, program, port.is_weight) for port in function.params],
@@ -67,15 +62,10 @@ def _describe(function: Function, plan: Plan, identifier: str) -> FunctionInfo:
         bind_kernels=_kernels(program.setup, program.unfused),
         workspace_bytes=_size(plan.run.workspace_bytes),
         native=NativeInfo(
-            run=f"shardforge_{identifier}_run_table",
-            prepare=f"shardforge_{identifier}_prepare_table" if program.setup else None,
+            prefix=f"shardforge_{identifier}",
             symbols=[symbol.name for symbol in program.symbols],
-            constants=[_value(port, inputs, program, True) for port in constants],
-            prepared=[
-                BufferInfo(name=f"prepared{number}", shape=_sizes(buffer.shape), dtype=buffer.dtype)
-                for number, buffer in enumerate(program.prepared)
-            ],
-            read_by_run=[slot for slot, buffer in enumerate(program.inputs) if buffer in read],
+            prepared_bytes=_size(plan.prepared_bytes),
+            read_by_run=[port.name for port, shard in zip(tensors, program.inputs, strict=False) if shard in read],
         ),
     )
 

@@ -39,9 +39,9 @@ def illegal(stage: Stage, group: Group, accesses: Collection[Access]) -> str | N
     """Reasons of correctness, and of what a schedule can run."""
     places = {access.indices for access in accesses}
     # A reduction or a check is evaluated whatever guards the place, so the place must exist.
-    if stage.reductions or find(stage.values, Checked):
-        if not all(Load(stage.outputs[0], indices).is_in_bounds for indices in places):
-            return "it is read at indices that are not known to be in range"
+    is_eager = stage.reductions or find(stage.values, Checked)
+    if is_eager and not all(stage.outputs[0][indices].is_in_bounds for indices in places):
+        return "it is read at indices that are not known to be in range"
     if not stage.reductions:
         return None
     if len(places) > 1 or not set(find(indices := places.pop(), Axis)) <= set(group.root.axes):

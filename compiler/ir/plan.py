@@ -10,7 +10,7 @@ from compiler.ir.stages import Program, Step
 
 @dataclass(frozen=True)
 class Phase:
-    """Checks, launches and collectives. Buffers that are not in the plan's `slots` are in the workspace."""
+    """Checks, launches and collectives, and the offsets of the buffers that live in the workspace meanwhile."""
 
     steps: tuple[Step, ...]
     offsets: Mapping[Buffer, Index]
@@ -19,8 +19,14 @@ class Phase:
 
 @dataclass(frozen=True)
 class Plan:
+    """The caller passes either phase a table of pointers: the parameters, the results, the file of constants, and
+    the memory that `prepare` fills. So the table depends on the function's signature, and not on how it was compiled.
+    """
+
     program: Program
-    slots: tuple[Buffer, ...]
-    """The table of buffers that the caller passes to either phase."""
+    slots: int
+    homes: Mapping[Buffer, tuple[int, Index]]
+    """The slot and the offset in bytes of each buffer in the caller's memory."""
+    prepared_bytes: Index
     prepare: Phase
     run: Phase

@@ -38,9 +38,12 @@ def _lines(result: object) -> Iterator[str]:
                 yield from _routine(routine)
         case Program():
             yield from _program(result)
-        case Plan(program=program, slots=slots, prepare=prepare, run=run):
+        case Plan(program=program, homes=homes, prepare=prepare, run=run):
             yield from _program(program)
-            yield f"slots: {_names(slots)}"
+            yield "in the caller's memory:"
+            yield from _indented(
+                f"{_typed(buffer)} at {offset} of slot {slot}" for buffer, (slot, offset) in homes.items()
+            )
             for name, phase in (("setup", prepare), ("call", run)):
                 yield f"workspace of the {name}: {phase.workspace_bytes} bytes"
                 yield from _indented(f"{_typed(buffer)} at {offset}" for buffer, offset in phase.offsets.items())

@@ -33,7 +33,7 @@ def _corresponding(indices: Indices, shape: Shape, other: Shape) -> Indices:
 
 @op("reshape")
 def reshape(x: Tensor, shape: Shape) -> Tensor:
-    """A size of -1 takes what is left. A size of 0 keeps that dimension's, unless `x` is empty and has no -1 to fill."""
+    """A size of -1 takes what is left. A size of 0 keeps that dimension's, unless `x` is empty and no size is -1."""
     sizes: list[Index] = list(shape)
     if sizes.count(-1) > 1 or any(isinstance(size, int) and size < -1 for size in sizes):
         raise UserError(f"{shape_text(shape)} is no shape", "one size may be -1; the others must not be negative")

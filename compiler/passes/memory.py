@@ -1,7 +1,8 @@
 """Places the buffers between launches in one workspace, where those that are never alive together share memory."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from compiler.ir.index import Index, maximum, nonnegative, round_up
 from compiler.ir.scalar import Buffer
@@ -11,6 +12,12 @@ from compiler.ir.stages import Step
 ALIGNMENT = 64
 
 _CANDIDATES = 16
+
+
+def end_to_end(buffers: Sequence[Buffer]) -> tuple[dict[Buffer, Index], Index]:
+    """The offset in bytes of each of some buffers that are all alive at once, and the size of it all."""
+    *starts, end = _running_totals(round_up(buffer.bytes, ALIGNMENT) for buffer in buffers)
+    return dict(zip(buffers, starts, strict=True)), end
 
 
 def plan_workspace(steps: Sequence[Step], outside: Collection[Buffer]) -> tuple[dict[Buffer, Index], Index]:
@@ -34,10 +41,12 @@ def plan_workspace(steps: Sequence[Step], outside: Collection[Buffer]) -> tuple[
             released[last_use[buffer]].append(slot)
         free += released.pop(number, [])
 
-    starts: list[Index] = [0]
-    for size in sizes:
-        starts.append(starts[-1] + size)
+    starts = _running_totals(sizes)
     return {buffer: starts[slot] for buffer, slot in slots.items()}, starts[-1]
+
+
+def _running_totals(sizes: Iterable[Index]) -> list[Index]:
+    return list(itertools.accumulate(sizes, initial=0))
 
 
 def _best_slot(size: Index, free: Sequence[int], sizes: Sequence[Index]) -> int | None:

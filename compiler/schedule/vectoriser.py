@@ -50,7 +50,7 @@ class Point:
         return tuple(self.known[expression] for expression in expressions)
 
     def hoist(self, expressions: Sequence[Expr], inner_axes: Collection[Axis]) -> None:
-        """Compute here, ahead of the loops over `inner_axes`, all parts of the expressions that do not depend on them."""
+        """Compute here, ahead of the loops over `inner_axes`, the parts that do not depend on them."""
 
         def varies(node: Node) -> bool:
             return not node.free.isdisjoint(inner_axes)

@@ -30,6 +30,8 @@ def partition(function: Function, meshes: Sequence[Mesh]) -> Program:
         local = {value: value for value in function.inputs + returned}
     else:
         splits, homes = _plan_splits(function, meshes[function.mesh])
+        # Every device sees the whole file of constants, and takes its block from there.
+        homes |= {value: (None,) * len(value.shape) for value in function.constants}
         shards = Shards(homes, steps)
         for value in function.inputs:
             shards.hold(value, homes[value])

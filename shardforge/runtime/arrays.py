@@ -1,7 +1,11 @@
 """Arrays as native code needs them."""
 
+import contextlib
+import ctypes
 import importlib
 import math
+import weakref
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -11,6 +15,8 @@ Array = NDArray[Any]
 
 _CACHE_LINE = 64
 _WORTH_ALIGNING = 4096
+_WORTH_RECYCLING = range(1 << 17, 1 << 28)
+_IDLE_BLOCKS = 8
 
 
 def numpy_dtype(name: str | None) -> np.dtype[Any]:
@@ -31,6 +37,33 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return np.empty(shape, dtype)
     memory = np.empty(size + _CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, memory, -address(memory) % _CACHE_LINE)
+
+
+class Recycler:
+    """Allocates results. Fresh pages cost more than most kernels, so the memory of a large one is used again once
+    nothing refers to it.
+    """
+
+    def __init__(self) -> None:
+        self._idle: deque[Array] = deque(maxlen=_IDLE_BLOCKS)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if size not in _WORTH_RECYCLING:
+            return allocate(shape, dtype)
+        block = self._take(size)
+        # Every view of the result keeps this object alive, and only its end frees the block.
+        lease = (ctypes.c_char * len(block)).from_buffer(block.data)
+        weakref.finalize(lease, self._idle.append, block).atexit = False
+        return np.ndarray(shape, dtype, lease)  # type: ignore[arg-type]
+
+    def _take(self, size: int) -> Array:
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self._idle)):
+                if size <= len(block := self._idle.pop()) <= 2 * size:
+                    return block
+                self._idle.appendleft(block)
+        return allocate((size,), np.dtype(np.uint8))
 
 
 def snapshot(array: Array) -> Array:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from api_schemas.manifest import FunctionInfo, ValueInfo
 from api_schemas.mesh import Mesh
 from shardforge.runtime.arguments import solve_symbols
-from shardforge.runtime.arrays import Array, address, allocate, numpy_dtype
+from shardforge.runtime.arrays import Array, Recycler, address, numpy_dtype
 from shardforge.runtime.native import Library
 from shardforge.runtime.shards import Block, Ranks
 from shardforge.runtime.sizes import evaluate, evaluate_shape
@@ -19,6 +19,7 @@ Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 Shards = Mapping[str, Sequence[Array]]
 """Each rank's part of some buffers, by name."""
 
+_CONSTANTS, _PREPARED = "<constants>", "<prepared>"
 _MOST_BYTES = 2**62
 
 
@@ -34,47 +35,51 @@ class Sizing:
 
 
 class Entry:
-    def __init__(self, name: str, info: FunctionInfo, mesh: Mesh | None, library: Library) -> None:
-        self.name, self.info, self._library = name, info, library
-        self.ranks = Ranks(mesh)
-        native = info.native
-        self.params = {leaf.name: leaf for param in info.params for leaf in param.leaves()}
-        # The buffers that are no parameters get names that no parameter can have.
-        self.constants = {f"<{value.name}>": value for value in native.constants}
-        self.prepared = {f"<{each.name}>": ValueInfo(kind="tensor", **each.model_dump()) for each in native.prepared}
-        self.results = {f"<{leaf.name}>": leaf for result in info.results for leaf in result.leaves()}
-        self._values = self.params | self.constants | self.prepared | self.results
-        self._slots = [name for name, value in self._values.items() if value.kind != "shape"]
-        self.read_by_run = {self._slots[slot] for slot in native.read_by_run}
-        self.sizing = functools.lru_cache(maxsize=256)(functools.partial(_sizing, info, self._values, self.ranks))
+    """Buffers that are no parameters go by names that no parameter can have."""
 
-    def allocate(self, values: Mapping[str, ValueInfo], sizing: Sizing) -> dict[str, list[Array]]:
+    def __init__(self, name: str, info: FunctionInfo, mesh: Mesh | None, library: Library, constants: Array) -> None:
+        self.name, self.info = name, info
+        self.ranks = Ranks(mesh)
+        self.memory = Recycler()
+        self.params = {leaf.name: leaf for param in info.params for leaf in param.leaves()}
+        self.results = {f"<{leaf.name}>": leaf for result in info.results for leaf in result.leaves()}
+        self.read_by_run = {*info.native.read_by_run, _PREPARED}
+        self._library = library
+        self._constants = {_CONSTANTS: [constants] * len(self.ranks)}
+        self._prepared = {
+            _PREPARED: ValueInfo(name="", kind="tensor", shape=[info.native.prepared_bytes], dtype="uint8")
+        }
+        passed = self.params | self.results
+        self._slots = [*(name for name, value in passed.items() if value.kind != "shape"), _CONSTANTS, _PREPARED]
+        self.sizing = functools.lru_cache(256)(functools.partial(_sizing, info, passed | self._prepared, self.ranks))
+
+    def _allocate(self, values: Mapping[str, ValueInfo], sizing: Sizing) -> dict[str, list[Array]]:
         """A negative size is left for the native checks to refuse, since they can say which op it comes from."""
         return {
-            name: [allocate(shape, numpy_dtype(value.dtype)) for shape in sizing.local_shapes[name]]
+            name: [self.memory.allocate(shape, numpy_dtype(value.dtype)) for shape in sizing.local_shapes[name]]
             for name, value in values.items()
             if value.kind != "shape"
         }
 
     def prepare(self, sizing: Sizing, weights: Shards) -> Shards:
         """Do the work on weights and constants alone."""
-        prepared = self.allocate(self.prepared, sizing)
-        if self.info.native.prepare:
-            self._call(self.info.native.prepare, sizing, {**weights, **prepared})
+        prepared = self._allocate(self._prepared, sizing)
+        if self.info.bind_kernels:
+            self._call("prepare", sizing, {**weights, **self._constants, **prepared})
         return prepared
 
     def run(self, sizing: Sizing, inputs: Shards) -> Shards:
-        results = self.allocate(self.results, sizing)
-        self._call(self.info.native.run, sizing, {**inputs, **results})
+        results = self._allocate(self.results, sizing)
+        self._call("run", sizing, {**inputs, **self._constants, **results})
         return results
 
-    def _call(self, symbol: str, sizing: Sizing, buffers: Shards) -> None:
+    def _call(self, phase: str, sizing: Sizing, buffers: Shards) -> None:
         pointers = [
             address(buffers[name][rank]) if name in buffers else 0
             for rank in range(len(self.ranks))
             for name in self._slots
         ]
-        if message := self._library.call(symbol, sizing.table, pointers):
+        if message := self._library.call(f"{self.info.native.prefix}_{phase}", sizing.table, pointers):
             sizes = ", ".join(f"{name} = {value}" for name, value in sizing.symbols.items())
             raise ValueError(f"{self.name}: {message}" + (f" (with {sizes})" if sizes else ""))
 

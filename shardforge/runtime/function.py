@@ -32,11 +32,6 @@ class Function:
         self._entry, self._bound = entry, bound
         self._open = {param.name: param for param in entry.info.params if param.name not in bound.params}
 
-    @classmethod
-    def with_constants(cls, entry: Entry, constants: Mapping[str, Array]) -> Function:
-        """The function as it is loaded. If constants are its only weights, the work on them is done now."""
-        return cls(entry, Bound(waiting=constants)).bind()
-
     @property
     def info(self) -> FunctionInfo:
         return self._entry.info
@@ -47,7 +42,9 @@ class Function:
         sizing = entry.sizing(self._shapes(given))
         results = self._run(sizing, self._split({**self._bound.waiting, **given}, sizing))
         return self._structure(
-            join(results[name], sizing.blocks[name], sizing.shapes[name]) if name in results else sizing.shapes[name]
+            join(results[name], sizing.blocks[name], sizing.shapes[name], entry.memory)
+            if name in results
+            else sizing.shapes[name]
             for name in entry.results
         )
 
@@ -61,8 +58,8 @@ class Function:
         sizing = entry.sizing(shapes := self._shapes(given))
         arrays = {name: leaf for name, leaf in {**bound.waiting, **given}.items() if not isinstance(leaf, tuple)}
         waiting = {name: array.copy() for name, array in arrays.items() if name not in sizing.blocks}
-        weights = {name for name, param in entry.params.items() if param.weight} | entry.constants.keys()
-        is_ready = weights <= {name for name, _ in shapes} | entry.constants.keys() and weights.isdisjoint(waiting)
+        weights = {name for name, param in entry.params.items() if param.weight}
+        is_ready = weights <= {name for name, _ in shapes} and weights.isdisjoint(waiting)
 
         shards = dict(bound.shards)
         for name in arrays.keys() - waiting.keys():
@@ -71,9 +68,7 @@ class Function:
         if is_ready and not bound.is_prepared:
             shards |= entry.prepare(sizing, shards)
         if is_ready:
-            shards = {
-                name: parts for name, parts in shards.items() if name in entry.read_by_run or name in entry.prepared
-            }
+            shards = {name: parts for name, parts in shards.items() if name in entry.read_by_run}
         return Function(entry, Bound(bound.params.union(arguments), shapes, shards, waiting, is_ready))
 
     def per_device(self, calls: Sequence[Sequence[Any]]) -> list[Any]:
@@ -132,8 +127,9 @@ class Function:
         return self._entry.run(sizing, inputs)
 
     def _structure(self, flat: Iterator[Leaf]) -> Any:
-        def take(result: ValueInfo) -> Any:
-            return next(flat) if result.fields is None else tuple(map(take, result.fields))
-
-        results = tuple(map(take, self.info.results))
+        results = _nest(self.info.results, flat)
         return results if self.info.returns_tuple else results[0]
+
+
+def _nest(results: Sequence[ValueInfo], flat: Iterator[Leaf]) -> tuple[Any, ...]:
+    return tuple([next(flat) if result.fields is None else _nest(result.fields, flat) for result in results])

@@ -1,6 +1,5 @@
 """Loads an artifact."""
 
-import json
 import os
 from collections.abc import Iterator, Mapping
 
@@ -8,9 +7,8 @@ import numpy as np
 
 from api_schemas.targets import runnable_targets
 from shardforge.artifact import Artifact, ArtifactError
-from shardforge.runtime.arrays import Array, numpy_dtype
 from shardforge.runtime.entry import Entry
-from shardforge.runtime.function import Function
+from shardforge.runtime.function import Bound, Function
 from shardforge.runtime.native import Library
 
 _MOST_THREADS = 4096
@@ -26,8 +24,11 @@ class Program(Mapping[str, Function]):
         weights = artifact.read("weights.safetensors") if "weights.safetensors" in info.files else b""
         self._functions = {}
         for name, function in info.functions.items():
-            entry = Entry(name, function, None if function.mesh is None else info.meshes[function.mesh], library)
-            self._functions[name] = Function.with_constants(entry, _constants(entry, weights))
+            mesh = None if function.mesh is None else info.meshes[function.mesh]
+            # Where constants are the only weights, binding nothing does the work on them.
+            self._functions[name] = Function(
+                Entry(name, function, mesh, library, np.frombuffer(weights, np.uint8)), Bound()
+            ).bind()
 
     def __getitem__(self, name: str) -> Function:
         if name not in self._functions:
@@ -54,20 +55,3 @@ def load(artifact_or_path: Artifact | str | os.PathLike[str], threads: int | Non
             f"compile it for {' or '.join(runnable_targets()) or 'another machine'}"
         )
     return Program(artifact, threads)
-
-
-def _constants(entry: Entry, weights: bytes) -> dict[str, Array]:
-    """Views of a safetensors file. The library's own reader would copy them, and knows no bfloat16."""
-    if not entry.constants:
-        return {}
-    data_start = 8 + int.from_bytes(weights[:8], "little")
-    table = json.loads(weights[8:data_start])
-    return {
-        name: np.ndarray(
-            table[value.name]["shape"],
-            numpy_dtype(value.dtype),
-            weights,
-            data_start + table[value.name]["data_offsets"][0],
-        )
-        for name, value in entry.constants.items()
-    }

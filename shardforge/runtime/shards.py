@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from api_schemas.manifest import POSITION, ValueInfo
 from api_schemas.mesh import Mesh
-from shardforge.runtime.arrays import Array, allocate, dense, snapshot
+from shardforge.runtime.arrays import Array, Recycler, dense, snapshot
 from shardforge.runtime.sizes import Symbols, evaluate_shape
 
 Block = tuple[slice, ...]
@@ -46,10 +46,10 @@ class Ranks:
         return tuple(total * parts // len(self) for total, parts in zip(totals, value.shard.parts, strict=True))
 
 
-def join(shards: Sequence[Array], blocks: Sequence[Block] | None, shape: tuple[int, ...]) -> Array:
+def join(shards: Sequence[Array], blocks: Sequence[Block] | None, shape: tuple[int, ...], memory: Recycler) -> Array:
     if blocks is None:
         return shards[0]
-    whole = allocate(shape, shards[0].dtype)
+    whole = memory.allocate(shape, shards[0].dtype)
     for block, shard in zip(blocks, shards, strict=True):
         whole[block] = shard
     return whole

@@ -35,7 +35,7 @@ def narrow_to_float16(x: Expr) -> Expr:
 
 
 def narrow_to_odd(x: Expr) -> Expr:
-    """A float64 as a float32 whose last bit is set if any was lost, so that rounding it again is still rounding once."""
+    """A float64 as a float32 whose last bit is set if any was lost, so that a second rounding does no harm."""
     nearest = cast(x, _F32)
     back, bits = cast(nearest, DType.FLOAT64), bitcast(nearest, _U32)
     return select(equal(back, x) | is_nan(x), nearest, bitcast((bits - cast(abs(back) > abs(x), _U32)) | 1, _F32))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from api_schemas.manifest import FunctionInfo
 from api_schemas.mesh import Mesh
 from compiler.codegen.llvm.expressions import ExpressionPrinter
-from compiler.codegen.llvm.routines import RoutinePrinter, scratch_offsets
+from compiler.codegen.llvm.routines import RoutinePrinter
 from compiler.codegen.llvm.writer import I8, I32, I64, POINTER, VOID, FunctionWriter, ModuleWriter, Value, integer
 from compiler.ir.dtypes import DType
 from compiler.ir.index import product
@@ -16,6 +16,7 @@ from compiler.ir.scalar import Buffer
 from compiler.ir.shapes import DEVICE
 from compiler.ir.stages import Collective, Require, Step
 from compiler.machine import Machine
+from compiler.passes.memory import end_to_end
 
 _STEPS_PER_PART = 32
 """A long plan is printed as many functions, because LLVM's time grows faster than the length of one."""
@@ -32,18 +33,18 @@ def print_module(
 ) -> str:
     routines = RoutinePrinter(ModuleWriter(), machine)
     for plan, info in zip(plans, functions.values(), strict=True):
-        for name, phase in ((info.native.prepare, plan.prepare), (info.native.run, plan.run)):
-            if name:
-                _print_entry(routines, name, plan, phase, None if info.mesh is None else meshes[info.mesh])
+        prefix, mesh = info.native.prefix, None if info.mesh is None else meshes[info.mesh]
+        _print_prepared_bytes(routines, f"{prefix}_prepared_bytes", plan)
+        _print_entry(routines, f"{prefix}_prepare", plan, plan.prepare, mesh)
+        _print_entry(routines, f"{prefix}_run", plan, plan.run, mesh)
     return routines.module.text()
 
 
 def _print_entry(routines: RoutinePrinter, name: str, plan: Plan, phase: Phase, mesh: Mesh | None) -> None:
     """The exported function that runs one phase on every rank."""
     module = routines.module
-    slots = {buffer: number for number, buffer in enumerate(plan.slots)}
     parts = [
-        _Part(routines, f"{name}.{start}", plan, phase, slots).print(phase.steps[start : start + _STEPS_PER_PART])
+        _Part(routines, f"{name}.{start}", plan, phase).print(phase.steps[start : start + _STEPS_PER_PART])
         for start in range(0, len(phase.steps), _STEPS_PER_PART)
     ]
     shape, devices = (mesh.shape, mesh.device_ids) if mesh else ((1,), (0,))
@@ -51,21 +52,35 @@ def _print_entry(routines: RoutinePrinter, name: str, plan: Plan, phase: Phase, 
     description = module.integers([len(devices), len(shape), *shape, *(ranks[device] for device in devices)])
     table = module.constant(f"[{len(parts) + 1} x ptr] [{', '.join([*map(str, parts), 'ptr null'])}]")
     out = FunctionWriter(module, name, I32, [POINTER, POINTER, POINTER])
-    out.finish(out.call("sf_call", I32, *out.parameters, integer(len(slots)), description, table), exported=True)
+    out.finish(out.call("sf_call", I32, *out.parameters, integer(plan.slots), description, table), exported=True)
+
+
+def _print_prepared_bytes(routines: RoutinePrinter, name: str, plan: Plan) -> None:
+    """What the first device needs, whose shards are the largest."""
+    out = FunctionWriter(routines.module, name, I64, [POINTER])
+    printer = _printer_with_sizes(out, routines.machine, plan, out.parameters[0], integer(0))
+    out.finish(printer.index(plan.prepared_bytes), exported=True)
+
+
+def _printer_with_sizes(
+    out: FunctionWriter, machine: Machine, plan: Plan, sizes: Value, position: Value
+) -> ExpressionPrinter:
+    printer = ExpressionPrinter(out, machine)
+    printer.bind(DEVICE, position)
+    for number, symbol in enumerate(plan.program.symbols):
+        printer.bind(symbol, out.load(I64, out.address(sizes, I64, integer(number))))
+    return printer
 
 
 class _Part:
     """One `sf_part`. It returns at the first step that fails."""
 
-    def __init__(self, routines: RoutinePrinter, name: str, plan: Plan, phase: Phase, slots: dict[Buffer, int]) -> None:
-        self._routines, self._phase, self._slots = routines, phase, slots
+    def __init__(self, routines: RoutinePrinter, name: str, plan: Plan, phase: Phase) -> None:
+        self._routines, self._phase, self._homes = routines, phase, plan.homes
         self._out = out = FunctionWriter(routines.module, name, VOID, [POINTER, POINTER, POINTER, I64, I64])
         self._rank, sizes, self._buffers, threads, position = out.parameters
-        self._printer = printer = ExpressionPrinter(out, routines.machine)
-        printer.bind(THREADS, threads)
-        printer.bind(DEVICE, position)
-        for number, symbol in enumerate(plan.program.symbols):
-            printer.bind(symbol, out.load(I64, out.address(sizes, I64, integer(number))))
+        self._printer = _printer_with_sizes(out, routines.machine, plan, sizes, position)
+        self._printer.bind(THREADS, threads)
         self._workspace: Value | None = None
 
     def print(self, steps: Sequence[Step]) -> Value:
@@ -95,7 +110,7 @@ class _Part:
         for slot, argument in enumerate(arguments):
             out.store(argument, out.address(self._arguments, I64, integer(slot)))
         sizes = dict(zip(kernel.sizes, step.sizes, strict=True))
-        tasks, scratch = map(printer.index, substitute((kernel.task.extent, scratch_offsets(kernel)[-1]), sizes))
+        tasks, scratch = map(printer.index, substitute((kernel.task.extent, end_to_end(kernel.scratch)[1]), sizes))
         tasks = out.select(printer.value(step.when), tasks, integer(0))
         self._call("sf_launch", self._routines.address(kernel), self._arguments, tasks, scratch)
 
@@ -122,8 +137,10 @@ class _Part:
 
     def _pointer(self, buffer: Buffer) -> Value:
         out = self._out
-        if buffer in self._slots:
-            return out.load(POINTER, out.address(self._buffers, POINTER, integer(self._slots[buffer])))
+        if buffer in self._homes:
+            number, offset = self._homes[buffer]
+            start = out.load(POINTER, out.address(self._buffers, POINTER, integer(number)))
+            return out.address(start, I8, self._printer.index(offset))
         if self._workspace is None:
             # Asked for only now, so that the checks of sizes, which come first, have passed.
             slot = out.stack_slot(POINTER)

@@ -5,18 +5,9 @@ from collections.abc import Sequence
 from compiler.codegen.llvm.expressions import ExpressionPrinter
 from compiler.codegen.llvm.primitives import register_type
 from compiler.codegen.llvm.writer import I8, I64, POINTER, VOID, FunctionWriter, ModuleWriter, Value, integer
-from compiler.ir.index import Index, round_up
 from compiler.ir.loops import Assign, Call, Define, Fail, For, If, Kernel, Let, Routine, Statement, Write
 from compiler.machine import Machine
-from compiler.passes.memory import ALIGNMENT
-
-
-def scratch_offsets(kernel: Kernel) -> list[Index]:
-    """Where each scratch buffer starts, in bytes, and then where the last one ends."""
-    offsets: list[Index] = [0]
-    for buffer in kernel.scratch:
-        offsets.append(offsets[-1] + round_up(buffer.bytes, ALIGNMENT))
-    return offsets
+from compiler.passes.memory import end_to_end
 
 
 class RoutinePrinter:
@@ -45,7 +36,7 @@ class RoutinePrinter:
         arguments = [out.load(type, out.address(table, I64, integer(slot))) for slot, type in enumerate(types)]
         printer = self._bind_arguments(out, kernel, arguments)
         printer.bind(kernel.task, task)
-        for buffer, offset in zip(kernel.scratch, scratch_offsets(kernel), strict=False):
+        for buffer, offset in end_to_end(kernel.scratch)[0].items():
             printer.pointers[buffer] = out.address(scratch, I8, printer.index(offset))
         self._block(printer, kernel.body, rank)
         return out.finish()

@@ -58,7 +58,7 @@ def convert(value: object, wanted: Any, what: str) -> Any:
     """`value` as the type `wanted`. `what` names it in the error."""
     if (converted := _convert(value, wanted)) is not _MISMATCH:
         return converted
-    hint = None
+    hint = "check the order of the arguments, or pass them by name"
     if wanted is Buffer and isinstance(value, int | float):
         hint = f'make the number a tensor: R.const({value}, "float32")'
     elif DType in (wanted, *typing.get_args(wanted)):

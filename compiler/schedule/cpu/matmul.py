@@ -75,7 +75,7 @@ class _Matmul:
                     self._epilogue(at, sums, first_row, height, first_panel * tile.columns, panels)
 
     def _claim_task(self) -> tuple[Point, tuple[Index, Index], tuple[Index, Index]]:
-        """The task's batch, panels and tiles. Columns are shared out first, since a split of the rows repeats packing."""
+        """The task's batch, panels and tiles. Columns are shared out first: a split of the rows repeats packing."""
         builder, product, tile = self.builder, self.product, self.tile
         batch, panels, tiles = (
             volume(product.batch),

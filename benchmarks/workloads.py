@@ -1,0 +1,89 @@
+"""The programs that are raced, each as TVMScript, as an ONNX graph and as a float64 reference."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shapes = Mapping[str, tuple[int, ...]]
+OnnxNode = tuple[str, Sequence[str], str, Mapping[str, Any]]
+"""Operator, inputs, output and attributes. The graph's result is named `y`."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    inputs: Shapes
+    relax: str
+    onnx: Sequence[OnnxNode]
+    reference: Callable[..., Array]
+    weights: Shapes = field(default_factory=dict)
+    """Constant for every engine, which may prepare them ahead of the timing."""
+
+    def arrays(self) -> dict[str, Array]:
+        random = np.random.default_rng(0)
+        arrays = {
+            name: random.standard_normal(shape, np.float32) for name, shape in {**self.inputs, **self.weights}.items()
+        }
+        return arrays | {name: arrays[name] / np.float32(math.sqrt(shape[0])) for name, shape in self.weights.items()}
+
+    def tvmscript(self) -> str:
+        params = ", ".join(
+            f'{name}: R.Tensor({shape}, "float32")' for name, shape in {**self.inputs, **self.weights}.items()
+        )
+        attributes = f'R.func_attr({{"num_input": {len(self.inputs)}}})'
+        return f"@R.function\ndef main({params}):\n    {attributes}\n    return {self.relax}\n"
+
+
+def _gelu(x: Array) -> Array:
+    return np.asarray(x * 0.5 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))))
+
+
+def _softmax(x: Array) -> Array:
+    raised = np.exp(x - x.max(-1, keepdims=True))
+    return np.asarray(raised / raised.sum(-1, keepdims=True))
+
+
+def _standardise(x: Array) -> Array:
+    return np.asarray((x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5))
+
+
+def _product(title: str, inputs: Shapes, weights: Shapes) -> Workload:
+    return Workload(title, inputs, "R.matmul(a, b)", [("MatMul", ["a", "b"], "y", {})], lambda a, b: a @ b, weights)
+
+
+WORKLOADS = {
+    "matmul": _product("matmul 1024³, both operands inputs", {"a": (1024, 1024), "b": (1024, 1024)}, {}),
+    "ragged": _product("197x771 times weights 771x1003", {"a": (197, 771)}, {"b": (771, 1003)}),
+    "gemv": _product("1x4096 times weights 4096x4096", {"a": (1, 4096)}, {"b": (4096, 4096)}),
+    "mlp": Workload(
+        "MLP 128x768x3072, GELU, residual",
+        {"x": (128, 768)},
+        "R.matmul(R.nn.gelu(R.matmul(x, w1) + b1), w2) + b2 + x",
+        [
+            ("MatMul", ["x", "w1"], "up", {}),
+            ("Add", ["up", "b1"], "biased", {}),
+            ("Gelu", ["biased"], "hidden", {}),
+            ("MatMul", ["hidden", "w2"], "down", {}),
+            ("Add", ["down", "b2"], "update", {}),
+            ("Add", ["update", "x"], "y", {}),
+        ],
+        lambda x, w1, b1, w2, b2: _gelu(x @ w1 + b1) @ w2 + b2 + x,
+        {"w1": (768, 3072), "b1": (3072,), "w2": (3072, 768), "b2": (768,)},
+    ),
+    "softmax": Workload(
+        "softmax 2048x1000", {"x": (2048, 1000)}, "R.nn.softmax(x)", [("Softmax", ["x"], "y", {})], _softmax
+    ),
+    "layer_norm": Workload(
+        "add and layer norm 2048x1024",
+        {"x": (2048, 1024), "skip": (2048, 1024)},
+        "R.nn.layer_norm(x + skip, gain, offset, axes=[-1])",
+        [("Add", ["x", "skip"], "sum", {}), ("LayerNormalization", ["sum", "gain", "offset"], "y", {})],
+        lambda x, skip, gain, offset: _standardise(x + skip) * gain + offset,
+        {"gain": (1024,), "offset": (1024,)},
+    ),
+}

@@ -1,0 +1,52 @@
+"""The bounds here are the ones that docs/numerics.md states."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tests.harness import on_every_target, run
+
+EVERY_KIND_OF_FLOAT = np.arange(0, 2**32, 4099, dtype="u8").astype("u4").view("f4")
+SPECIAL = np.array([0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 88.72283, 88.72284, -87.33654, 1e-45], "f4")
+
+
+@pytest.fixture(autouse=True)
+def _quiet_numpy():
+    with np.errstate(all="ignore"):
+        yield
+
+
+@on_every_target
+@pytest.mark.parametrize(
+    ("name", "reference", "ulps"),
+    [("exp", np.exp, 2), ("log", np.log, 2), ("tanh", np.tanh, 7), ("erf", np.vectorize(math.erf), 8)],
+)
+def test_error_bound(name, reference, ulps, target):
+    x = np.concatenate([EVERY_KIND_OF_FLOAT, SPECIAL, np.linspace(-10, 10, 400_001, dtype="f4")])
+    got, exact = run(f"R.{name}(x)", target, x=x), reference(x.astype("f8"))
+    if name == "exp":
+        exact[exact < 2.0**-126] = 0
+    rounded = exact.astype("f4")
+    ordinary = np.isfinite(rounded) & (rounded != 0)
+    np.testing.assert_array_equal(got[~ordinary], rounded[~ordinary])
+    assert (np.abs(got - exact) / np.spacing(np.abs(rounded)))[ordinary].max() <= ulps
+    if name in ("tanh", "erf"):
+        assert np.nanmax(np.abs(got)) == 1
+        assert (np.abs(got[np.abs(x) > 10]) == 1).all()
+
+
+@on_every_target
+@pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
+def test_conversions_of_half_types_are_exact(half, target):
+    every = np.arange(2**16, dtype="u2").view(half)
+    finite = np.sort(every[np.isfinite(every.astype("f4"))].astype("f4"))
+    ties = (finite[:-1].astype("f8") + finite[1:]) / 2
+    singles = np.concatenate([EVERY_KIND_OF_FLOAT, SPECIAL, ties.astype("f4"), np.array([65519.99, 65520], "f4")])
+    name = np.dtype(half).name
+    body = f'(R.astype(h, "float32"), R.astype(s, "{name}"), R.astype(d, "{name}"))'
+    widened, narrowed, above_ties = run(body, target, h=every, s=singles, d=np.nextafter(ties, np.inf))
+    np.testing.assert_array_equal(widened, every.astype("f4"))
+    np.testing.assert_array_equal(narrowed.astype("f4"), singles.astype(half).astype("f4"))
+    np.testing.assert_array_equal(above_ties.astype("f4"), finite[1:])

@@ -1,0 +1,87 @@
+import codecs
+import textwrap
+
+import numpy as np
+import pytest
+
+from tests.harness import Compiled, assert_close, build, random
+
+MODULE = """\
+# Größe
+@I.ir_module
+class Module:
+    @R.function
+    def main(größe: R.Tensor(("n", 3), "float32")):
+        with R.dataflow():
+            y = größe + größe
+            R.output(y)
+        return y
+"""
+IMPORTS = "import tvm\nfrom tvm.script import ir as I, relax as Relax\n"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        MODULE,
+        codecs.BOM_UTF8 + MODULE.encode(),
+        MODULE.encode("utf-16"),
+        MODULE.replace("\n", "\r\n"),
+        MODULE.replace("\n", "\r"),
+        MODULE.replace("    ", "\t"),
+        MODULE.replace("    ", "\xa0" * 4),
+        MODULE.rstrip(),
+        textwrap.indent(MODULE, "      "),
+        MODULE.partition("Module:\n")[2],
+        IMPORTS + MODULE.replace("R.", "Relax."),
+        MODULE.replace("I.ir_module", "tvm.script.ir_module"),
+        MODULE.replace("I.ir_module", "I.ir_module(s_tir=True)"),
+        'n = TypeVar("n")\n' + MODULE.replace('"n"', "n"),
+        MODULE.replace('"n"', "n").replace("main(", "main[n]("),
+        MODULE.replace('"n"', "n").replace("        with", "        n = T.int64()\n        with"),
+        MODULE.replace('("n", 3), "float32"', 'dtype="float32", ndim=2'),
+        MODULE.replace("größe + größe", "relax.op.add(größe, größe)"),
+    ],
+)
+def test_files_as_people_save_them(source):
+    np.testing.assert_array_equal(Compiled(source)(random(2, 3)), 2 * random(2, 3))
+
+
+def test_operators_and_methods():
+    x, y = abs(random(4, 4)), abs(random(4, 4, seed=1))
+    body = 'x + y, x - y, x * y, x / y, -x, x @ y, x ** y, x < y, x >= y, x.astype("float64"), R.reshape(y, x.shape)'
+    expected = x + y, x - y, x * y, x / y, -x, x @ y, x**y, x < y, x >= y, x.astype("f8"), y
+    for got, want in zip(build(body, {"x": x, "y": y})(x, y), expected, strict=True):
+        assert_close(got, want)
+
+
+def test_tuples_and_shapes_go_in_and_come_out():
+    source = """
+    @R.function
+    def main(pair: R.Tuple(R.Tensor(("n",), "int32"), R.Tuple(R.Tensor(("n * m",), "int32"))), s: R.Shape(["m"])):
+        n, m = T.int64(), T.int64()
+        first, (second,) = pair
+        return (R.reshape(pair[1][0], (m, n)) + first, (R.shape([n + m]), second)), first
+    """
+    a, b = np.arange(2, dtype="i4"), np.arange(6, dtype="i4")
+    (total, (shape, second)), first = Compiled(source)((a, (b,)), (3,))
+    assert (total.tolist(), shape, second.tolist(), first.tolist()) == (
+        [[0, 2], [2, 4], [4, 6]],
+        (5,),
+        b.tolist(),
+        [0, 1],
+    )
+
+
+def test_the_inferred_type_wins_over_an_annotation():
+    compiled = build('y: R.Tensor((7,), "int8") = -x\nreturn y', {"x": random(3)})
+    (warning,) = compiled.artifact.info.warnings
+    assert (warning.severity, warning.line, warning.column) == ("warning", 3, 8)
+    assert compiled(random(3)).shape == (3,)
+
+
+def test_options_pin_shapes_and_name_weights():
+    types = {"x": (("n", "k"), "float32"), "w1": (("k", 5), "float32")}
+    compiled = build("x @ w1", types, options={"shapes": {"x": [2, 9]}, "weights": ["w*"]})
+    assert [(param.shape, param.weight) for param in compiled.info.params] == [([2, 9], False), ([9, 5], True)]
+    assert_close(compiled(random(2, 9), random(9, 5)), random(2, 9) @ random(9, 5))

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+
+from tests.harness import assert_close, build, random
+
+X, W, V = random(20, 32), random(32, 32), random(32)
+
+
+def rms(x):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("body", "reference", "schedules"),
+    [
+        ("R.tanh(x * v) + R.exp(-x)", lambda: np.tanh(X * V) + np.exp(-X), ["elementwise"]),
+        ("p = x @ w\nreturn p * R.tanh(p) + v", lambda: (X @ W) * np.tanh(X @ W) + V, ["matmul"]),
+        ("x / R.sqrt(R.mean(x * x, -1, True))", lambda: rms(X), ["row_reduction"]),
+        ("R.sum(R.exp(x) * v, 0)", lambda: (np.exp(X) * V).sum(0), ["column_reduction"]),
+        ("R.tanh(v @ w) + v", lambda: np.tanh(V @ W) + V, ["gemv"]),
+        ("R.tanh(x) @ w", lambda: np.tanh(X) @ W, ["elementwise", "matmul"]),
+        ("(x @ w) * (x @ R.permute_dims(w))", lambda: (X @ W) * (X @ W.T), ["matmul", "matmul"]),
+        ("R.sum(x @ w)", lambda: (X @ W).sum(), ["matmul", "row_reduction"]),
+        (
+            "R.sum(w, 0) + R.sum(w, 1, True)",
+            lambda: W.sum(0) + W.sum(1, keepdims=True),
+            ["column_reduction", "row_reduction"],
+        ),
+        (
+            "g = R.reshape(x, (20, 2, 16))\nreturn R.reshape(g / R.sqrt(R.mean(g * g, -1, True)), (640,))",
+            lambda: rms(X.reshape(20, 2, 16)).ravel(),
+            ["row_reduction"],
+        ),
+        ("R.reshape(x @ w, (40, 16))", lambda: (X @ W).reshape(40, 16), ["matmul"]),
+    ],
+)
+def test_what_shares_a_kernel(body, reference, schedules):
+    compiled = build(body, {"x": X, "w": W, "v": V})
+    assert_close(compiled(X, W, V), reference())
+    assert compiled.schedules == schedules
+
+
+def test_the_manifest_says_why_a_kernel_ends():
+    _, product = build("R.tanh(x) @ w", {"x": X, "w": W}).info.kernels
+    assert product.unfused == {"tanh (line 3)": "a matrix product would compute each element many times"}
+
+
+def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
+    compiled = build("x = R.sin(x) + x\n" * 400 + "return x", {"x": X})
+    expected = X.astype("f8")
+    for _ in range(400):
+        expected = np.sin(expected) + expected
+    assert_close(compiled(X), expected, "float32")
+    assert {len(kernel.ops) for kernel in compiled.info.kernels} <= set(range(20, 100))
+
+
+def test_equal_layers_share_one_kernel_and_one_workspace():
+    compiled = build("x = R.tanh(x @ w)\n" * 6 + "return x", {"x": (("n", 32), "float32"), "w": W})
+    assert len({kernel.name for kernel in compiled.info.kernels}) == 1
+    assert compiled.info.workspace_bytes == "n * 256"
+
+
+def test_work_on_weights_is_lifted_unless_it_enlarges_them():
+    codes, scale = random(32, 64, dtype="int8"), random(64)
+    body = 'x @ (R.astype(codes, "float32") * R.exp(scale))'
+    compiled = build(body, {"x": X, "codes": codes, "scale": scale}, num_input=1)
+    assert_close(compiled.function.bind(codes=codes, scale=scale)(X), X @ (codes * np.exp(scale)))
+    assert [kernel.ops for kernel in compiled.info.kernels] == [["astype", "multiply", "matmul"]]
+    assert compiled.info.native.prepared_bytes == codes.nbytes + scale.nbytes
+
+
+def test_results_that_are_inputs_weights_or_each_other_get_memory_of_their_own():
+    compiled = build("y = -x\nreturn x, y, y, -x, -w, w", {"x": X, "w": W}, num_input=1)
+    results = compiled.function.bind(w=W)(X)
+    for number, (got, want) in enumerate(zip(results, [X, -X, -X, -X, -W, W], strict=True)):
+        np.testing.assert_array_equal(got, want)
+        assert not any(np.shares_memory(got, other) for other in (X, W, *results[:number]))

@@ -1,0 +1,129 @@
+import math
+
+import numpy as np
+import pytest
+
+from tests.harness import assert_close, build, on_every_target, random, run
+
+FLOATS = ["float16", "bfloat16", "float32", "float64"]
+INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
+erf = np.vectorize(math.erf)
+
+UNARY = {
+    **{name: getattr(np, name) for name in "exp log sqrt sin cos tan sinh cosh tanh floor ceil round trunc".split()},
+    **{name: getattr(np, name) for name in "abs negative square sign asin acos atan asinh acosh atanh".split()},
+    "erf": erf,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "nn.relu": lambda x: np.maximum(x, 0),
+    "nn.relu6": lambda x: np.clip(x, 0, 6),
+    "nn.leakyrelu": lambda x: np.where(x > 0, x, 0.01 * x),
+    "nn.gelu": lambda x: x * (1 + erf(x / math.sqrt(2))) / 2,
+    "nn.gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "nn.silu": lambda x: x / (1 + np.exp(-x)),
+    "nn.selu": lambda x: 1.0507009873554805 * np.where(x > 0, x, 1.6732632423543772 * np.expm1(x)),
+    "nn.softplus": lambda x: np.log1p(np.exp(x)),
+}
+EXACT = {
+    name: getattr(np, name)
+    for name in "add subtract multiply minimum maximum equal not_equal less less_equal greater greater_equal".split()
+} | {name: getattr(np, name) for name in ("logical_and", "logical_or", "logical_xor")}
+
+
+def all_of(names, arguments):
+    return "(" + "".join(f"R.{name}({arguments}), " for name in names) + ")"
+
+
+@pytest.fixture(autouse=True)
+def _quiet_numpy():
+    with np.errstate(all="ignore"):
+        yield
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_unary(dtype):
+    x = random(3, 13, dtype=dtype)
+    x.flat[:3] = np.nan, 2.5, -0.5
+    for got, reference in zip(run(all_of(UNARY, "x"), x=x), UNARY.values(), strict=True):
+        assert_close(got, reference(x.astype("f8")), dtype)
+
+
+@on_every_target
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "int8", "uint32", "int64"])
+def test_binary_ops_broadcast_and_round_exactly_as_numpy(dtype, target):
+    x, y = random(5, 1, 19, dtype=dtype), random(3, 1, dtype=dtype)
+    for got, reference in zip(run(all_of(EXACT, "x, y"), target, x=x, y=y), EXACT.values(), strict=True):
+        np.testing.assert_array_equal(got, reference(x, y), strict=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_division_and_powers(dtype):
+    x, y = random(37, dtype=dtype), random(37, dtype=dtype, seed=1)
+    references = {"divide": np.divide, "floor_divide": np.floor_divide, "mod": np.fmod, "floor_mod": np.mod}
+    references |= {"power": np.power, "atan2": np.arctan2}
+    for got, reference in zip(run(all_of(references, "x, y"), x=x, y=y), references.values(), strict=True):
+        assert_close(got, reference(x.astype("f8"), y.astype("f8")), dtype)
+
+
+def test_integer_division_truncates_or_floors_and_never_traps():
+    x = np.array([8, -8, 7, -7, 5, -(2**31)], "int32")
+    y = np.array([-3, 3, -2, 2, 0, -1], "int32")
+    quotient, floored, remainder, modulus = run(
+        all_of(["divide", "floor_divide", "mod", "floor_mod"], "x, y"), x=x, y=y
+    )
+    assert quotient.tolist() == [-2, -2, -3, -3, 0, -(2**31)]
+    assert floored.tolist() == [-3, -3, -4, -4, 0, -(2**31)]
+    assert remainder.tolist() == [2, -2, 1, -1, 0, 0]
+    assert modulus.tolist() == [-1, 1, -1, 1, 0, 0]
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_bit_operations(dtype):
+    x, y = random(71, dtype=dtype), np.arange(71).astype(dtype)
+    names = ["bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"]
+    for got, name in zip(run(all_of(names, "x, y"), x=x, y=y), names, strict=True):
+        np.testing.assert_array_equal(got, getattr(np, name)(x, y), strict=True)
+
+
+@on_every_target
+def test_nan_passes_through_max_min_and_relu(target):
+    x, y = np.array([np.nan, 1], "f4"), np.array([1, np.nan], "f4")
+    body = "R.maximum(x, y), R.minimum(x, y), R.max(x), R.max(y), R.min(x), R.min(y)"
+    body += ", R.nn.relu(x + y), R.clip(x + y, 0, 1)"
+    assert all(np.isnan(result).all() for result in run(body, target, x=x, y=y))
+
+
+@pytest.mark.parametrize("source", [*FLOATS, "bool", "int8", "uint16", "int64"])
+def test_astype(source):
+    x = np.maximum(random(21) * 20, 0).astype(source)
+    targets = [*FLOATS, *INTEGERS, "bool"]
+    results = run("(" + "".join(f'R.astype(x, "{dtype}"), ' for dtype in targets) + ")", x=x)
+    for got, dtype in zip(results, targets, strict=True):
+        np.testing.assert_array_equal(got, x.astype("f8").astype(dtype), strict=True)
+
+
+def test_where_clip_and_predicates():
+    x, c = np.array([np.nan, -np.inf, 3, -2, 0.5], "f4"), random(2, 5, dtype="bool")
+    results = run(
+        "(R.where(c, x, -x), R.clip(x, -1, 2), R.isnan(x), R.isinf(x), R.isfinite(x), R.logical_not(c), ~c)", x=x, c=c
+    )
+    expected = np.where(c, x, -x), np.clip(x, -1, 2), np.isnan(x), np.isinf(x), np.isfinite(x), ~c, ~c
+    for got, want in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
+def test_fusing_half_precision_ops_keeps_each_rounding():
+    x, y = np.array([2048, 60000], "f2"), np.array([1, 60000], "f2")
+    assert run("x + y - x", x=x, y=y).tolist() == [0, np.inf]
+
+
+def test_constants_give_what_parameters_give():
+    x = np.array([[0.3, -7.5], [1e-3, 88.0]], "f4")
+    body = "R.exp({0}) + R.erf({0}) / R.sum({0})"
+    np.testing.assert_array_equal(run(body.format(f'R.const({x.tolist()}, "float32")')), run(body.format("x"), x=x))
+
+
+def test_an_empty_tensor_launches_nothing():
+    compiled = build("-x", {"x": ((0, 3), "float32")})
+    assert compiled(np.empty((0, 3), "f4")).shape == (0, 3)
+    assert compiled.schedules == []

@@ -1,0 +1,45 @@
+"""Each folder of `cases` holds a module, with results and placements from Apache TVM and NumPy. See README.md."""
+
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import shardforge
+from tests.harness import compile_verified, fenced, on_every_target
+
+CASES = Path(__file__).parent / "cases"
+NAMES = sorted(str(path.parent.relative_to(CASES)) for path in CASES.glob("*/*/case.json"))
+
+
+def arrays_named(data, prefix):
+    return [data[name] for name in itertools.takewhile(data.__contains__, (f"{prefix}{n}" for n in itertools.count()))]
+
+
+def argument(param, arrays):
+    if param.kind == "tuple":
+        return tuple(argument(field, arrays) for field in param.fields)
+    array = next(arrays)
+    return fenced(array) if param.kind == "tensor" else array.tolist()
+
+
+def flat(result):
+    return [leaf for part in result for leaf in flat(part)] if isinstance(result, tuple) else [result]
+
+
+@on_every_target
+@pytest.mark.parametrize("name", NAMES)
+def test_case(name, target):
+    case = json.loads((CASES / name / "case.json").read_text())
+    function = shardforge.load(compile_verified(CASES / name / "module.txt", target=target))[case["entry"]]
+    assert case.get("placements", {}).items() <= function.info.placements.items()
+    assert len(function.info.kernels) <= case.get("max_kernels", np.inf)
+    assert "fallback" not in [kernel.schedule for kernel in function.info.kernels]
+    for data in map(np.load, sorted((CASES / name).glob("data*.npz"))):
+        inputs = iter(arrays_named(data, "in"))
+        results = flat(function(*[argument(param, inputs) for param in function.info.params]))
+        for got, want in zip(results, arrays_named(data, "out"), strict=True):
+            assert (got.shape, got.dtype) == (want.shape, want.dtype)
+            np.testing.assert_allclose(got.astype("f8"), want.astype("f8"), case["rtol"], case["atol"])

@@ -1,0 +1,105 @@
+"""Compiles small modules with the IR verified after every pass, and runs them on memory that is fenced in."""
+
+import ctypes
+import mmap
+import textwrap
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import shardforge
+from api_schemas.targets import runnable_targets
+from compiler import pipeline
+from compiler.errors import UserError
+from compiler.ir.verifier import InvalidIR, verify
+from shardforge.compilation import resolve_request
+
+on_every_target = pytest.mark.parametrize("target", runnable_targets())
+
+_LIBC = ctypes.CDLL(None)
+_TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5, "float64": 1e-12}
+
+
+def compile_verified(source, mesh=None, target="cpu", options=None):
+    request = resolve_request(source, mesh or {}, target, options)
+    results = pipeline.run_passes(request.source, request.mesh, request.target, request.options)
+    try:
+        for stage, result in zip(pipeline.STAGES, results, strict=True):
+            try:
+                verify(result)
+            except InvalidIR as error:
+                raise InvalidIR(f"after {stage}: {error}") from None
+    except UserError as error:
+        raise shardforge.CompileError([error.diagnostic()]) from None
+    return shardforge.Artifact(result)
+
+
+def function_text(body, types, num_input=None):
+    """`main`, with a parameter for each of `types`: an array, or a shape and a dtype. A lone expression is returned."""
+    described = {name: (each.shape, each.dtype) if hasattr(each, "shape") else each for name, each in types.items()}
+    params = ", ".join(f'{name}: R.Tensor({shape!r}, "{dtype}")' for name, (shape, dtype) in described.items())
+    body = textwrap.dedent(body).strip()
+    lines = [] if num_input is None else [f'R.func_attr({{"num_input": {num_input}}})']
+    lines += body.splitlines() if "return " in body else [f"return {body}"]
+    return f"@R.function\ndef main({params}):\n" + "".join(f"    {line}\n" for line in lines)
+
+
+class Compiled:
+    def __init__(self, source, mesh=None, target="cpu", options=None, threads=2):
+        self.artifact = compile_verified(source, mesh, target, options)
+        self.function = shardforge.load(self.artifact, threads=threads)["main"]
+        self.info = self.function.info
+        self.schedules = [kernel.schedule for kernel in self.info.kernels]
+        self.collectives = [collective.kind for collective in self.info.collectives]
+
+    def __call__(self, *arguments):
+        return self.function(*(fenced(each) if isinstance(each, np.ndarray) else each for each in arguments))
+
+
+def build(body, types, num_input=None, **settings):
+    return Compiled(function_text(body, types, num_input), **settings)
+
+
+def run(body, target="cpu", mesh=None, **arrays):
+    return build(body, arrays, target=target, mesh=mesh)(*arrays.values())
+
+
+def errors(source, **settings):
+    with pytest.raises(shardforge.CompileError) as caught:
+        shardforge.compile(source, **settings)
+    return caught.value.diagnostics
+
+
+def fenced(array):
+    """A copy that ends where a page that cannot be read begins, so that a stray read crashes the test."""
+    pages = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
+    for start in (0, mmap.PAGESIZE + pages):
+        assert _LIBC.mprotect(ctypes.c_void_p(memory.ctypes.data + start), mmap.PAGESIZE, 0) == 0
+    copy = np.ndarray(array.shape, array.dtype, memory, mmap.PAGESIZE + pages - array.nbytes)
+    copy[...] = array
+    return copy
+
+
+def random(*shape, dtype="float32", seed=0):
+    generator = np.random.default_rng([seed, *shape])
+    dtype = np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+    if dtype.kind == "b":
+        return np.asarray(generator.random(shape) < 0.5)
+    if dtype.kind in "iu":
+        return np.asarray(generator.integers(-9 if dtype.kind == "i" else 0, 10, shape)).astype(dtype)
+    return np.asarray(generator.standard_normal(shape)).astype(dtype)
+
+
+def assert_close(got, want, dtype=None):
+    """`want` is a reference of any precision. The error allowed is a few roundings of `dtype` at the largest value."""
+    want = np.asarray(want)
+    assert got.shape == want.shape
+    assert got.dtype.name == (dtype or want.dtype.name)
+    if got.dtype.name not in _TOLERANCES:
+        np.testing.assert_array_equal(got, want)
+        return
+    tolerance, want = _TOLERANCES[got.dtype.name], want.astype("f8")
+    scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+    np.testing.assert_allclose(got.astype("f8"), want, rtol=tolerance, atol=tolerance * scale / 4)
