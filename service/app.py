@@ -3,12 +3,12 @@
 from importlib.metadata import version
 from typing import Any
 
-from compiler.fingerprint import fingerprint
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
 from api_schemas.jobs import JobRequest
 from api_schemas.problems import Problem
+from compiler.fingerprint import fingerprint
 from service.context import Context
 from service.problems import PROBLEM_RESPONSES, add_problem_handlers
 from service.routes import blobs, jobs, status

@@ -13,13 +13,12 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
-from compiler.fingerprint import fingerprint
-from compiler.pipeline import StageReport, compile_module, warm_up
-
 from api_schemas.diagnostics import CompileError, Diagnostic
 from api_schemas.jobs import StageTiming
 from api_schemas.manifest import Manifest
 from api_schemas.problems import internal_error
+from compiler.fingerprint import fingerprint
+from compiler.pipeline import StageReport, compile_module, warm_up
 from worker import messages
 from worker.failures import OUT_OF_MEMORY_STATUS, out_of_memory
 from worker.messages import Outcome, Ready, StageEnded, Task
