@@ -24,6 +24,7 @@ from compiler.passes.host_plan import plan_host
 from compiler.passes.lift import lift_weight_work
 from compiler.passes.simplify import simplify
 from compiler.schedule.cpu import RULES
+from compiler.schedule.cpu.loop_nest import loop_nest
 from compiler.schedule.cpu.packing import pack_weights
 from compiler.schedule.driver import Scheduler
 from compiler.sharding.partition import partition
@@ -55,7 +56,7 @@ def run_passes(source: str | bytes, mesh: MeshConfig, target: str, options: Comp
     yield (programs := [lift_weight_work(program) for program in programs])
     yield (programs := [fuse(program) for program in programs])
     yield (programs := [fuse_setup(pack_weights(program, machine)) for program in programs])
-    yield (programs := list(map(Scheduler(RULES, machine).schedule, programs)))
+    yield (programs := list(map(Scheduler(RULES, loop_nest, machine).schedule, programs)))
     weights = Weights(module)
     yield (plans := list(map(plan_host, programs, map(weights.offsets, module.functions))))
     functions = describe_functions(module, plans)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from compiler.ir.graph import Function, Module, Port
 from compiler.ir.loops import Assign, Call, Define, Fail, For, If, Kernel, Launch, Let, Routine, Statement, Write
+from compiler.ir.nests import Fill, Nest, Store
 from compiler.ir.node import Node, find, walk
 from compiler.ir.plan import Plan
 from compiler.ir.reductions import Reducer
@@ -103,6 +104,10 @@ def _step(step: Step) -> Iterator[str]:
         case Stage(axes=axes, values=values):
             yield f"{outputs} = for {', '.join(f'{axis} < {axis.extent}' for axis in axes) or 'one element'}:"
             yield from _indented(_expressions(values))
+        case Nest(axes=axes, temporaries=temporaries, body=body):
+            yield f"{outputs} = in order, for {', '.join(f'{axis} < {axis.extent}' for axis in axes) or 'one point'}:"
+            yield from _indented(f"temporary {_typed(buffer)}" for buffer in temporaries)
+            yield from _block(body)
         case Require(condition=condition, message=message):
             yield f"require {condition}: {message!r}"
         case Collective(kind=kind, source=source, mesh_axes=mesh_axes):
@@ -156,6 +161,10 @@ def _statement(statement: Statement) -> Iterator[str]:
             yield f"let {symbol} = {index}"
         case Write(place=place, value=value, mask=mask):
             yield f"{place.spell(repr)} = {value}" + ("" if mask is TRUE else f" where {mask}")
+        case Store(buffer=buffer, indices=indices, value=value):
+            yield f"{buffer[indices]} = {value}"
+        case Fill(buffer=buffer, source=source):
+            yield f"{buffer.name}[...] = {source.name if isinstance(source, Buffer) else source}"
         case For(axis=axis, body=body):
             yield f"for {axis} < {axis.extent}:"
             yield from _block(body)

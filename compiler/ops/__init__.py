@@ -5,7 +5,7 @@ schedule all follow from that. The signature is the op's signature in TVMScript,
 argument is read.
 """
 
-from compiler.ops import activations, elementwise, layout, linalg, normalization, statistics
+from compiler.ops import activations, attention, elementwise, layout, linalg, normalization, statistics
 from compiler.ops.registry import OPS
 
-__all__ = ["OPS", "activations", "elementwise", "layout", "linalg", "normalization", "statistics"]
+__all__ = ["OPS", "activations", "attention", "elementwise", "layout", "linalg", "normalization", "statistics"]

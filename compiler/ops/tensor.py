@@ -6,8 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from compiler.errors import UserError
+from compiler.ir.dtypes import DType
 from compiler.ir.index import Axis, Index
-from compiler.ir.node import Node, rewrite
+from compiler.ir.loops import Statement
+from compiler.ir.nests import Nest
+from compiler.ir.node import Node, replace, rewrite
 from compiler.ir.reductions import monoid
 from compiler.ir.scalar import FALSE, TRUE, Buffer, Expr, Load, cast, same
 from compiler.ir.shapes import Shape, axes_over, extents, shape_text
@@ -35,10 +38,17 @@ class Definition(Node):
         return self.axes
 
 
+class NestDefinition(Node):
+    """A nest whose outputs have stand-in names."""
+
+    nest: Nest
+    checks: tuple[Check, ...]
+
+
 class Derived(Buffer):
     """A tensor that the op being traced computes."""
 
-    definition: Definition
+    definition: Definition | NestDefinition
     field: int
 
 
@@ -80,6 +90,22 @@ def accumulate(
     return compute(shape, lambda i: monoid(reducer, axes, element(i, axes)) if axes else element(i, ()), checks)
 
 
+def in_order(
+    types: Sequence[tuple[Shape, DType]],
+    independent: Sequence[Index],
+    body: Callable[[tuple[Tensor, ...], Indices], Sequence[Statement]],
+    checks: Iterable[Check] = (),
+) -> tuple[Tensor, ...]:
+    """Tensors of the given types, written by the statements `body(outputs, i)` for each `i` in the shape `independent`.
+
+    This is for what `compute` cannot say, such as a scan or a scatter: it does not fuse. See `Nest` for the rules.
+    """
+    outputs = tuple(Buffer(f"%output{number}", shape, dtype) for number, (shape, dtype) in enumerate(types))
+    axes = axes_over(independent, "i")
+    definition = NestDefinition(Nest((), outputs, axes, (), tuple(body(outputs, axes))), tuple(checks))
+    return tuple(Derived("", each.shape, each.dtype, definition, field) for field, each in enumerate(outputs))
+
+
 def broadcast_shapes(*shapes: Shape) -> tuple[Shape, tuple[Check, ...]]:
     """NumPy's rule, except that only a literal 1 stretches: two sizes that are not both known must be equal."""
     message = f"the shapes {' and '.join(map(shape_text, shapes))} do not broadcast"
@@ -117,13 +143,22 @@ def name_stages(
 ) -> tuple[tuple[Buffer, ...], tuple[Step, ...]]:
     """Turn a traced body into steps, in an order in which they can run, with the buffers that hold `results`."""
     steps: list[Step] = []
-    outputs: dict[Definition, tuple[Buffer, ...]] = {}
+    outputs: dict[Definition | NestDefinition, tuple[Buffer, ...]] = {}
 
     def visit(node: Node) -> Node | None:
-        if isinstance(node, Definition):
-            outputs[node] = tuple(Buffer(new_name(), extents(node.axes), value.dtype) for value in node.values)
+        if isinstance(node, Definition | NestDefinition):
             steps.extend(Require((origin,), (), check.condition, check.message) for check in node.checks)
-            steps.append(Stage((origin,), outputs[node], node.axes, node.values))
+            steps.append(_named(node, origin, new_name))
+            outputs[node] = steps[-1].outputs
         return outputs[node.definition][node.field] if isinstance(node, Derived) else None
 
     return rewrite(tuple(results), visit), tuple(steps)
+
+
+def _named(definition: Definition | NestDefinition, origin: Origin, new_name: Callable[[], str]) -> Step:
+    if isinstance(definition, Definition):
+        outputs = tuple(Buffer(new_name(), extents(definition.axes), value.dtype) for value in definition.values)
+        return Stage((origin,), outputs, definition.axes, definition.values)
+    nest = definition.nest
+    names = {each: Buffer(new_name(), each.shape, each.dtype) for each in nest.outputs}
+    return Nest((origin,), tuple(names.values()), nest.axes, (), replace(nest.body, names))

@@ -6,6 +6,7 @@ stays in the call, where it fuses into its consumer.
 
 import dataclasses
 
+from compiler.ir.nests import Nest
 from compiler.ir.node import free_variables, replace
 from compiler.ir.scalar import Buffer
 from compiler.ir.shapes import DEVICE, estimate
@@ -21,7 +22,7 @@ def lift_weight_work(program: Program) -> Program:
     late: list[Step] = []
     for step in program.steps:
         is_early = (
-            isinstance(step, Stage | Require)
+            isinstance(step, Stage | Nest | Require)
             and step.free <= known_sizes
             and all(map(sources.__contains__, step.inputs))
         )

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from compiler.ir.index import Symbol
 from compiler.ir.loops import THREADS, Kernel, Launch
+from compiler.ir.nests import Nest
 from compiler.ir.scalar import below
 from compiler.ir.shapes import volume
 from compiler.ir.stages import Program, Stage, Step
@@ -15,43 +16,54 @@ from compiler.schedule.canonical import canonicalise
 
 Rule: TypeAlias = Callable[[Stage, Machine, Builder], str | None]
 """Emits the loops of a canonical stage that has at least one element; or emits nothing, and says why not."""
+NestRule: TypeAlias = Callable[[Nest, Machine, Builder], None]
+
+_Declined: TypeAlias = tuple[tuple[str, str], ...]
 
 
 class Scheduler:
-    """One serves a whole module, so that equal stages share a kernel."""
+    """One serves a whole module, so that equal steps share a kernel."""
 
-    def __init__(self, rules: Sequence[Rule], machine: Machine) -> None:
+    def __init__(self, rules: Sequence[Rule], nest_rule: NestRule, machine: Machine) -> None:
         self._rules = rules
+        self._nest_rule = nest_rule
         self._machine = machine
-        self._kernels: dict[Stage, tuple[Kernel, str, tuple[tuple[str, str], ...]]] = {}
+        self._kernels: dict[Stage | Nest, tuple[Kernel, str, _Declined]] = {}
 
     def schedule(self, program: Program) -> Program:
         return dataclasses.replace(program, steps=self._launches(program.steps), setup=self._launches(program.setup))
 
     def _launches(self, steps: Sequence[Step]) -> tuple[Step, ...]:
-        return tuple(self._launch(step) if isinstance(step, Stage) else step for step in steps)
+        return tuple(self._launch(step) if isinstance(step, Stage | Nest) else step for step in steps)
 
-    def _launch(self, stage: Stage) -> Step:
-        if volume(stage.axes) == 0:
-            return Step(stage.origins, stage.outputs)
-        canonical = canonicalise(stage)
-        if canonical.stage not in self._kernels:
-            self._kernels[canonical.stage] = self._kernel(canonical.stage, tuple(canonical.sizes))
-        kernel, rule, declined = self._kernels[canonical.stage]
+    def _launch(self, step: Stage | Nest) -> Step:
+        if volume(step.axes) == 0:
+            return Step(step.origins, step.outputs)
+        canonical = canonicalise(step)
+        if canonical.step not in self._kernels:
+            self._kernels[canonical.step] = self._kernel(canonical.step, tuple(canonical.sizes))
+        kernel, rule, declined = self._kernels[canonical.step]
         buffers = tuple(canonical.buffers[buffer] for buffer in kernel.buffers)
         sizes = (*canonical.sizes.values(), THREADS)
-        return Launch(
-            stage.origins, stage.outputs, kernel, buffers, sizes, below(0, volume(stage.axes)), rule, declined
+        return Launch(step.origins, step.outputs, kernel, buffers, sizes, below(0, volume(step.axes)), rule, declined)
+
+    def _kernel(self, step: Stage | Nest, sizes: tuple[Symbol, ...]) -> tuple[Kernel, str, _Declined]:
+        builder = Builder()
+        rule, declined = self._apply_first_rule(step, builder)
+        name, buffers = f"{rule}_{len(self._kernels)}", step.inputs + step.outputs
+        return (
+            Kernel(name, buffers, (*sizes, THREADS), builder.body, builder.task, tuple(builder.scratch)),
+            rule,
+            declined,
         )
 
-    def _kernel(self, stage: Stage, sizes: tuple[Symbol, ...]) -> tuple[Kernel, str, tuple[tuple[str, str], ...]]:
+    def _apply_first_rule(self, step: Stage | Nest, builder: Builder) -> tuple[str, _Declined]:
+        if isinstance(step, Nest):
+            self._nest_rule(step, self._machine, builder)
+            return self._nest_rule.__name__, ()
         declined: list[tuple[str, str]] = []
         for rule in self._rules:
-            builder = Builder()
-            if reason := rule(stage, self._machine, builder):
-                declined.append((rule.__name__, reason))
-                continue
-            name, buffers = f"{rule.__name__}_{len(self._kernels)}", stage.inputs + stage.outputs
-            kernel = Kernel(name, buffers, (*sizes, THREADS), builder.body, builder.task, tuple(builder.scratch))
-            return kernel, rule.__name__, tuple(declined)
+            if not (reason := rule(step, self._machine, builder)):
+                return rule.__name__, tuple(declined)
+            declined.append((rule.__name__, reason))
         raise AssertionError(f"every rule declined, even the fallback: {declined}")

@@ -13,7 +13,15 @@ from compiler.errors import Location, UserError, suggestion
 from compiler.frontend.tvmscript.arguments import read_arguments
 from compiler.frontend.tvmscript.report import Report
 from compiler.frontend.tvmscript.source import Source
-from compiler.frontend.tvmscript.values import POISON, Dotted, ShapeValue, SymbolName, describe, is_poisoned
+from compiler.frontend.tvmscript.values import (
+    POISON,
+    Dotted,
+    ModuleValue,
+    ShapeValue,
+    SymbolName,
+    describe,
+    is_poisoned,
+)
 from compiler.ir.index import Index, Symbolic, terms
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -149,6 +157,11 @@ class Evaluator:
     def member(self, owner: object, name: str) -> object:
         if isinstance(owner, Dotted):
             return owner.member(name)
+        if isinstance(owner, ModuleValue) and name in owner.functions:
+            return owner.functions[name]
+        if isinstance(owner, ModuleValue):
+            hint = suggestion(name, owner.functions) or f"it has {', '.join(owner.functions)}"
+            raise UserError(f"the module has no function {name!r}", hint)
         raise UserError(f"{describe(owner)} has no attribute {name!r}", "a module is read, never run")
 
     def item(self, owner: object, key: object) -> object:

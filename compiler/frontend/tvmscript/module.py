@@ -17,7 +17,8 @@ from compiler.frontend.tvmscript.literals import LITERALS
 from compiler.frontend.tvmscript.relax import RelaxReader
 from compiler.frontend.tvmscript.report import Report
 from compiler.frontend.tvmscript.source import Source
-from compiler.frontend.tvmscript.values import POISON, Dotted, SymbolName
+from compiler.frontend.tvmscript.tir import read_kernel_entry
+from compiler.frontend.tvmscript.values import POISON, Dotted, FunctionValue, ModuleValue, SymbolName
 from compiler.ir.graph import Function, Module
 
 _KNOWN_NAMES = {name: Dotted.of(name) for name in ("I", "R", "T", "tvm", "relax", "topi", "TypeVar", "float")}
@@ -30,8 +31,7 @@ def parse(content: str | bytes, meshes: Sequence[Mesh], options: CompileOptions)
     reader.read_block(reader.source.statements)
     meshes = (*meshes, *reader.meshes[len(meshes) :])
     functions = [
-        read_entry(RelaxReader(reader, meshes, FunctionBuilder(name, reader.source.location(tree))), tree, options)
-        for name, tree in reader.entries.items()
+        _read_public(reader, each, meshes, options) for each in reader.functions.values() if not each.is_private
     ]
     reader.report.raise_errors()
     if not functions:
@@ -40,6 +40,15 @@ def parse(content: str | bytes, meshes: Sequence[Mesh], options: CompileOptions)
     complete = tuple(filter(None, functions))
     _check_option_names(options, complete)
     return Module(complete, tuple(meshes), reader.report.warnings)
+
+
+def _read_public(
+    outer: Evaluator, function: FunctionValue, meshes: Sequence[Mesh], options: CompileOptions
+) -> Function | None:
+    builder = FunctionBuilder(function.tree.name, outer.source.location(function.tree))
+    if function.is_kernel:
+        return read_kernel_entry(outer, function, builder, options)
+    return read_entry(RelaxReader(outer, meshes, builder), function.tree, options)
 
 
 def _check_option_names(options: CompileOptions, functions: Sequence[Function]) -> None:
@@ -57,8 +66,7 @@ class ModuleReader(Evaluator):
     def __init__(self, source: Source) -> None:
         super().__init__(source, Report(), _KNOWN_NAMES | {name: SymbolName(name) for name in source.type_parameters})
         self.meshes: tuple[Mesh, ...] = ()
-        self.entries: dict[str, ast.FunctionDef] = {}
-        self._function_names: set[str] = set()
+        self.functions: dict[str, FunctionValue] = {}
         self._class_name: str | None = None
 
     def read_block(self, statements: Sequence[ast.stmt]) -> None:
@@ -96,29 +104,32 @@ class ModuleReader(Evaluator):
         if self._class_name is not None:
             raise UserError(f"there are two modules, {self._class_name} and {tree.name}", "send one at a time")
         self._class_name = tree.name
-        self.scope[tree.name] = Dotted(tree.name)
+        self.scope[tree.name] = ModuleValue(self.functions)
         self._decorator(tree, "I.ir_module")
         self.read_block(tree.body)
 
     def _read_function(self, tree: ast.FunctionDef) -> None:
-        if tree.name in self._function_names:
+        if tree.name in self.functions:
             raise UserError(f"there are two functions named {tree.name}", "rename one")
-        self._function_names.add(tree.name)
-        flags = self._decorator(tree, "R.function")
-        if flags is not None and not flags.get("private"):
-            self.entries[tree.name] = tree
+        if decorator := self._decorator(tree, "R.function", "T.prim_func"):
+            name, flags = decorator
+            self.functions[tree.name] = FunctionValue(
+                tree, name == "T.prim_func", bool(flags.get("private")), self.scope
+            )
 
-    def _decorator(self, tree: ast.ClassDef | ast.FunctionDef, expected: str) -> dict[str | None, object] | None:
-        """The keyword arguments of the one decorator, or None if a fault in it was reported."""
+    def _decorator(
+        self, tree: ast.ClassDef | ast.FunctionDef, *expected: str
+    ) -> tuple[str, dict[str | None, object]] | None:
+        """The name and the keyword arguments of the one decorator, or None if a fault in it was reported."""
         if len(tree.decorator_list) != 1:
-            raise UserError(f"{tree.name} needs exactly one decorator", f"put @{expected} above it")
+            raise UserError(f"{tree.name} needs exactly one decorator", f"put @{expected[0]} above it")
         decorator = tree.decorator_list[0]
         name, keywords = (decorator.func, decorator.keywords) if isinstance(decorator, ast.Call) else (decorator, [])
         if (found := self.evaluate(name)) is POISON:
             return None
-        if found != Dotted(expected):
-            raise UserError(f"@{ast.unparse(name)} is not supported", f"use @{expected}", self.source.location(name))
-        return {keyword.arg: self.evaluate(keyword.value) for keyword in keywords}
+        if not isinstance(found, Dotted) or found.path not in expected:
+            raise UserError(f"@{ast.unparse(name)} is not supported", f"use @{expected[0]}", self.source.location(name))
+        return found.path, {keyword.arg: self.evaluate(keyword.value) for keyword in keywords}
 
 
 @_TOP_LEVEL.define("TypeVar")

@@ -14,6 +14,8 @@ from compiler.frontend.tvmscript.evaluator import Evaluator
 from compiler.frontend.tvmscript.matching import mismatch, paired_sizes, stated_placements
 from compiler.frontend.tvmscript.relax_builtins import RELAX, as_type
 from compiler.frontend.tvmscript.symbols import FunctionReader
+from compiler.frontend.tvmscript.tir import KERNEL_CALLS
+from compiler.frontend.tvmscript.topi import TOPI
 from compiler.frontend.tvmscript.values import POISON, Dotted, ShapeValue, SymbolName, TensorType, is_poisoned
 from compiler.ir.scalar import Buffer
 from compiler.ops import OPS
@@ -28,7 +30,7 @@ _OVERLOADS: dict[type[ast.AST], str] = {
 
 
 class RelaxReader(FunctionReader):
-    builtins = RELAX
+    builtins = RELAX | KERNEL_CALLS | TOPI
 
     def __init__(self, outer: Evaluator, meshes: Sequence[Mesh], builder: FunctionBuilder) -> None:
         super().__init__(outer.source, outer.report, outer.scope)

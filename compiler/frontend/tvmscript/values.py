@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -61,6 +63,25 @@ class SymbolName:
     name: str
 
 
+@dataclass(frozen=True, eq=False)
+class FunctionValue:
+    """A function of the module. Its body is read anew for each call, with the sizes of that call."""
+
+    tree: ast.FunctionDef
+    is_kernel: bool
+    """Whether it is a TIR `prim_func`, and not a Relax function."""
+    is_private: bool
+    scope: Mapping[str, object]
+    """The names that its body sees."""
+
+
+@dataclass(frozen=True, eq=False)
+class ModuleValue:
+    """The module's class, as in `cls = Module`."""
+
+    functions: Mapping[str, FunctionValue]
+
+
 @dataclass(frozen=True)
 class ShapeValue:
     sizes: Shape
@@ -106,6 +127,8 @@ def describe(value: object) -> str:
             return f"R.Shape({'?' if shape is None else _sizes_text(shape)})"
         case TupleType(fields=fields):
             return f"a tuple of {len(fields)}"
+        case FunctionValue(tree=tree):
+            return f"the function {tree.name}"
         case Dotted(path=path):
             return path
         case tuple():

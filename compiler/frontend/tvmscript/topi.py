@@ -1,0 +1,5 @@
+"""What `R.emit_te` may name."""
+
+from compiler.frontend.tvmscript.evaluator import Builtins
+
+TOPI = Builtins()
