@@ -16,6 +16,7 @@ from compiler.frontend.tvmscript.source import Source
 from compiler.frontend.tvmscript.values import (
     POISON,
     Dotted,
+    Helper,
     ModuleValue,
     ShapeValue,
     SymbolName,
@@ -109,6 +110,8 @@ class Evaluator:
                 for operand in rest:
                     result = self._strict(self.operate, type(op), result, self.evaluate(operand))
                 return result
+            case ast.Lambda():
+                return Helper(node, self.scope)
             case ast.Call(func=function, args=args, keywords=keywords) if all(keyword.arg for keyword in keywords):
                 callee = self.evaluate(function)
                 given = self._sequence(args), {str(keyword.arg): self.evaluate(keyword.value) for keyword in keywords}
@@ -192,6 +195,9 @@ class Evaluator:
 
     def resolve(self, callee: object) -> Callable[[Sequence[object], Mapping[str, object]], object]:
         """What calling `callee` does. It is asked even if an argument is poison, so every unknown name is reported."""
+        if isinstance(callee, Helper):
+            hint = "decorate it with @R.function, or pass it to R.emit_te"
+            raise UserError(f"cannot call {describe(callee)}: a module is read, never run", hint)
         if not isinstance(callee, Dotted):
             raise UserError(f"cannot call {describe(callee)}", "a module is read, never run")
         if callee.path not in self.builtins:

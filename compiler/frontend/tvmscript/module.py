@@ -18,7 +18,7 @@ from compiler.frontend.tvmscript.relax import RelaxReader
 from compiler.frontend.tvmscript.report import Report
 from compiler.frontend.tvmscript.source import Source
 from compiler.frontend.tvmscript.tir import read_kernel_entry
-from compiler.frontend.tvmscript.values import POISON, Dotted, FunctionValue, ModuleValue, SymbolName
+from compiler.frontend.tvmscript.values import POISON, Dotted, FunctionValue, Helper, ModuleValue, SymbolName
 from compiler.ir.graph import Function, Module
 
 _KNOWN_NAMES = {name: Dotted.of(name) for name in ("I", "R", "T", "tvm", "relax", "topi", "TypeVar", "float")}
@@ -31,7 +31,9 @@ def parse(content: str | bytes, meshes: Sequence[Mesh], options: CompileOptions)
     reader.read_block(reader.source.statements)
     meshes = (*meshes, *reader.meshes[len(meshes) :])
     functions = [
-        _read_public(reader, each, meshes, options) for each in reader.functions.values() if not each.is_private
+        _read_public(reader, each, meshes, options)
+        for each in reader.functions.values()
+        if isinstance(each, FunctionValue) and not each.is_private
     ]
     reader.report.raise_errors()
     if not functions:
@@ -66,7 +68,7 @@ class ModuleReader(Evaluator):
     def __init__(self, source: Source) -> None:
         super().__init__(source, Report(), _KNOWN_NAMES | {name: SymbolName(name) for name in source.type_parameters})
         self.meshes: tuple[Mesh, ...] = ()
-        self.functions: dict[str, FunctionValue] = {}
+        self.functions: dict[str, FunctionValue | Helper] = {}
         self._class_name: str | None = None
 
     def read_block(self, statements: Sequence[ast.stmt]) -> None:
@@ -111,7 +113,9 @@ class ModuleReader(Evaluator):
     def _read_function(self, tree: ast.FunctionDef) -> None:
         if tree.name in self.functions:
             raise UserError(f"there are two functions named {tree.name}", "rename one")
-        if decorator := self._decorator(tree, "R.function", "T.prim_func"):
+        if not tree.decorator_list:
+            self.functions[tree.name] = self.scope[tree.name] = Helper(tree, self.scope)
+        elif decorator := self._decorator(tree, "R.function", "T.prim_func"):
             name, flags = decorator
             self.functions[tree.name] = FunctionValue(
                 tree, name == "T.prim_func", bool(flags.get("private")), self.scope

@@ -16,7 +16,7 @@ from compiler.frontend.tvmscript.relax_builtins import RELAX, as_type
 from compiler.frontend.tvmscript.symbols import FunctionReader
 from compiler.frontend.tvmscript.tir import KERNEL_CALLS
 from compiler.frontend.tvmscript.topi import TOPI
-from compiler.frontend.tvmscript.values import POISON, Dotted, ShapeValue, SymbolName, TensorType, is_poisoned
+from compiler.frontend.tvmscript.values import POISON, Dotted, Helper, ShapeValue, SymbolName, TensorType, is_poisoned
 from compiler.ir.scalar import Buffer
 from compiler.ops import OPS
 
@@ -73,6 +73,8 @@ class RelaxReader(FunctionReader):
                 opener
             ) == Dotted("R.dataflow"):
                 self._read_block(body)
+            case ast.FunctionDef(name=name, decorator_list=[]):
+                self.scope[name] = Helper(statement, self.scope)
             case ast.Pass():
                 pass
             case _:

@@ -76,10 +76,19 @@ class FunctionValue:
 
 
 @dataclass(frozen=True, eq=False)
+class Helper:
+    """A lambda, or a `def` without a decorator. Only `R.emit_te` can use one, and it reads the body as data."""
+
+    tree: ast.FunctionDef | ast.Lambda
+    scope: Mapping[str, object]
+    """The names that its body sees."""
+
+
+@dataclass(frozen=True, eq=False)
 class ModuleValue:
     """The module's class, as in `cls = Module`."""
 
-    functions: Mapping[str, FunctionValue]
+    functions: Mapping[str, FunctionValue | Helper]
 
 
 @dataclass(frozen=True)
@@ -129,6 +138,8 @@ def describe(value: object) -> str:
             return f"a tuple of {len(fields)}"
         case FunctionValue(tree=tree):
             return f"the function {tree.name}"
+        case Helper(tree=tree):
+            return f"the Python function {tree.name}" if isinstance(tree, ast.FunctionDef) else "a lambda"
         case Dotted(path=path):
             return path
         case tuple():
