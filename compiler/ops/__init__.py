@@ -5,7 +5,12 @@ schedule all follow from that. The signature is the op's signature in TVMScript,
 argument is read.
 """
 
-from compiler.ops import activations, attention, elementwise, layout, linalg, normalization, statistics
+import importlib
+import pkgutil
+
 from compiler.ops.registry import OPS
 
-__all__ = ["OPS", "activations", "attention", "elementwise", "layout", "linalg", "normalization", "statistics"]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")
+
+__all__ = ["OPS"]

@@ -1,5 +1,7 @@
 """Ops that rearrange elements. Fusion turns them into index arithmetic, so they seldom copy."""
 
+from collections.abc import Iterable
+
 from compiler.errors import UserError
 from compiler.ir import shapes
 from compiler.ir.index import Index, product
@@ -7,12 +9,12 @@ from compiler.ir.scalar import TRUE, same
 from compiler.ir.shapes import Shape, shape_text
 from compiler.ops.operands import dimensions
 from compiler.ops.registry import op
-from compiler.ops.tensor import Indices, Tensor, compute, require, stretched
+from compiler.ops.tensor import Check, Indices, Tensor, compute, require, stretched
 
 
-def identity(x: Tensor) -> Tensor:
+def identity(x: Tensor, checks: Iterable[Check] = ()) -> Tensor:
     """The same elements as a new value, which can be placed on its own."""
-    return compute(x.shape, x.__getitem__)
+    return compute(x.shape, x.__getitem__, checks)
 
 
 def reshape_exactly(x: Tensor, shape: Shape) -> Tensor:

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from compiler.errors import UserError
 from compiler.ir.arithmetic import exp, rsqrt
-from compiler.ir.scalar import TRUE, apply, cast, same, widen
+from compiler.ir.scalar import apply, at_most, cast, same, widen
 from compiler.ir.shapes import shape_text
 from compiler.ops.elementwise import astype
-from compiler.ops.operands import dimensions, float_dtype
+from compiler.ops.layout import identity, reshape_exactly
+from compiler.ops.operands import dimension, dimensions, float_dtype, same_shape
 from compiler.ops.registry import op
 from compiler.ops.statistics import centred, mean_square, reduce
 from compiler.ops.tensor import Tensor, compute, pointwise, require
@@ -35,19 +36,15 @@ def log_softmax(data: Tensor, axis: int = -1) -> Tensor:
 
 def along(name: str, parameter: Tensor, data: Tensor, dims: Sequence[int]) -> Tensor:
     """A parameter with one dimension for each of `dims`, laid along those of `data`, in the type to compute in."""
-    expected = [data.shape[dim] for dim in dims]
+    expected = tuple(data.shape[dim] for dim in dims)
     message = f"{name} must have shape {shape_text(expected)}, not {shape_text(parameter.shape)}"
     hint = f"it holds a value for each position along the axes {list(dims)} of {shape_text(data.shape)}"
-    if len(parameter.shape) != len(dims):
-        raise UserError(message, hint)
+    checks = same_shape(parameter.shape, expected, message, hint)
     float_dtype(parameter)
-    fits = TRUE
-    for size, wanted in zip(parameter.shape, expected, strict=True):
-        fits &= same(size, wanted)
     return compute(
         [size if dim in dims else 1 for dim, size in enumerate(data.shape)],
         lambda i: cast(parameter[tuple(i[dim] for dim in dims)], data.dtype.wide),
-        require(fits, message, hint),
+        checks,
     )
 
 
@@ -86,3 +83,51 @@ def rms_norm(data: Tensor, weight: Tensor, axes: tuple[int, ...] = (-1,), epsilo
     float_dtype(data)
     dims = dimensions(axes, len(data.shape))
     return affine(unit_power(data, dims, epsilon), data, dims, weight, None)
+
+
+def _channel_and_others(data: Tensor, channel_axis: int, axes: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+    float_dtype(data)
+    channel, dims = dimension(channel_axis, len(data.shape)), dimensions(axes, len(data.shape))
+    if channel in dims:
+        raise UserError(f"the channel axis {channel_axis} is among the axes {list(axes)}", "list only the spatial axes")
+    return channel, dims
+
+
+@op("nn.group_norm")
+def group_norm(
+    data: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    num_groups: int,
+    channel_axis: int,
+    axes: tuple[int, ...],
+    epsilon: float = 1e-5,
+    center: bool = True,
+    scale: bool = True,
+) -> Tensor:
+    """Over `axes` and the channels of each group."""
+    channel, dims = _channel_and_others(data, channel_axis, axes)
+    channels = data.shape[channel]
+    message = f"{channels} channels do not divide into {num_groups} groups"
+    checks = require(at_most(1, num_groups) & same(channels % num_groups, 0), message, "num_groups must divide them")
+    shape = (*data.shape[:channel], num_groups, channels // num_groups, *data.shape[channel + 1 :])
+    grouped = reshape_exactly(identity(data, checks), shape)
+    inside = (channel + 1, *(dim + (dim > channel) for dim in dims))
+    unit = reshape_exactly(unit_power(centred(grouped, inside), inside, epsilon), data.shape)
+    return affine(unit, data, (channel,), gamma if scale else None, beta if center else None)
+
+
+@op("nn.instance_norm")
+def instance_norm(
+    data: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    channel_axis: int,
+    axes: tuple[int, ...],
+    epsilon: float = 1e-5,
+    center: bool = True,
+    scale: bool = True,
+) -> Tensor:
+    channel, dims = _channel_and_others(data, channel_axis, axes)
+    unit = unit_power(centred(data, dims), dims, epsilon)
+    return affine(unit, data, (channel,), gamma if scale else None, beta if center else None)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from compiler.errors import UserError
 from compiler.ir.dtypes import DType
-from compiler.ops.tensor import Tensor
+from compiler.ir.scalar import FALSE, TRUE, same
+from compiler.ir.shapes import Shape
+from compiler.ops.tensor import Check, Tensor, require
 
 
 def common_dtype(*tensors: Tensor) -> DType:
@@ -33,6 +35,25 @@ def bits_dtype(*tensors: Tensor) -> DType:
     if (dtype := common_dtype(*tensors)).is_float:
         raise UserError(f"it needs integer or bool operands, not {dtype}", 'convert with R.astype(x, "int32")')
     return dtype
+
+
+def index_dtype(indices: Tensor) -> DType:
+    if not indices.dtype.is_integer:
+        raise UserError(f"indices must be integers, not {indices.dtype}", 'convert with R.astype(x, "int64")')
+    return indices.dtype
+
+
+def sum_dtype(dtype: DType) -> DType:
+    if dtype is DType.BOOL:
+        raise UserError("a sum or a product cannot be bool", 'ask for a type of numbers, such as "int32"')
+    return dtype
+
+
+def same_shape(shape: Shape, other: Shape, message: str, hint: str) -> tuple[Check, ...]:
+    fits = TRUE if len(shape) == len(other) else FALSE
+    for size, wanted in zip(shape, other, strict=False):
+        fits &= same(size, wanted)
+    return require(fits, message, hint)
 
 
 def dimension(axis: int, rank: int) -> int:

@@ -27,12 +27,15 @@ def reduce(reducer: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     return accumulate(reducer, shape, [x.shape[dim] for dim in reduced], element)
 
 
+def addends(x: Tensor) -> Tensor:
+    """What a mean sums. Integers are summed in 64 bits: the count need not even fit the type of the elements."""
+    return x if x.dtype.is_float else astype(x, DType.INT64 if x.dtype.is_signed else DType.UINT64)
+
+
 def wide_mean(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     count = product(x.shape[dim] for dim in dimensions(axis, len(x.shape)))
-    # An integer sum is taken in 64 bits: the count need not even fit the type of the elements.
-    addends = x if x.dtype.is_float else astype(x, DType.INT64 if x.dtype.is_signed else DType.UINT64)
     return pointwise(
-        lambda total: total / cast(index_value(count), total.dtype), reduce("sum", addends, axis, keepdims)
+        lambda total: total / cast(index_value(count), total.dtype), reduce("sum", addends(x), axis, keepdims)
     )
 
 

@@ -126,6 +126,11 @@ def stretched(shape: Shape, indices: Indices, full_shape: Shape) -> Indices:
     return tuple(0 if size == 1 != full else index for size, index, full in aligned)
 
 
+def swapped(indices: Indices, dim: int, index: Index) -> Indices:
+    """The indices, or sizes, with another in place of one."""
+    return (*indices[:dim], index, *indices[dim + 1 :])
+
+
 def pointwise(function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
     """`function` of corresponding elements, with broadcasting."""
     shape, checks = broadcast_shapes(*(tensor.shape for tensor in tensors))
