@@ -52,6 +52,16 @@ def _standardise(x: Array) -> Array:
     return np.asarray((x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5))
 
 
+def _attention(q: Array, k: Array, v: Array) -> Array:
+    q, k, v = (each.transpose(0, 2, 1, 3) for each in (q, k, v))
+    return np.asarray((_softmax(q @ k.swapaxes(2, 3) / math.sqrt(q.shape[-1])) @ v).transpose(0, 2, 1, 3))
+
+
+def _convolution(image: Array, w: Array, bias: Array) -> Array:
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(image, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3))
+    return np.asarray(np.maximum(np.einsum("nchwyx,ocyx->nohw", windows, w, optimize=True) + bias[:, None, None], 0))
+
+
 def _product(title: str, inputs: Shapes, weights: Shapes) -> Workload:
     return Workload(title, inputs, "R.matmul(a, b)", [("MatMul", ["a", "b"], "y", {})], lambda a, b: a @ b, weights)
 
@@ -85,5 +95,20 @@ WORKLOADS = {
         [("Add", ["x", "skip"], "sum", {}), ("LayerNormalization", ["sum", "gain", "offset"], "y", {})],
         lambda x, skip, gain, offset: _standardise(x + skip) * gain + offset,
         {"gain": (1024,), "offset": (1024,)},
+    ),
+    "attention": Workload(
+        "attention, 12 heads, 1024x64",
+        dict.fromkeys("qkv", (1, 1024, 768)),
+        f"R.reshape(R.nn.attention({', '.join(f'R.reshape({name}, (1, 1024, 12, 64))' for name in 'qkv')}), q.shape)",
+        [("Attention", ["q", "k", "v"], "y", {"q_num_heads": 12, "kv_num_heads": 12})],
+        lambda q, k, v: _attention(*(each.reshape(1, 1024, 12, 64) for each in (q, k, v))).reshape(q.shape),
+    ),
+    "convolution": Workload(
+        "3x3 convolution 128->128 at 56x56, bias, ReLU",
+        {"image": (1, 128, 56, 56)},
+        "R.nn.relu(R.nn.conv2d(image, w, padding=(1, 1)) + R.reshape(bias, (128, 1, 1)))",
+        [("Conv", ["image", "w", "bias"], "features", {"pads": [1, 1, 1, 1]}), ("Relu", ["features"], "y", {})],
+        _convolution,
+        {"w": (128, 128, 3, 3), "bias": (128,)},
     ),
 }

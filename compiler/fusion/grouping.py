@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from compiler.fusion import rules
-from compiler.fusion.groups import Access, Group
-from compiler.ir.contraction import Contraction
+from compiler.fusion.attention import stream_attention
+from compiler.fusion.groups import Access, Group, Role, load_roles
 from compiler.ir.index import Axis
 from compiler.ir.node import find, replace, substitute
-from compiler.ir.scalar import Apply, Buffer, Load, is_costly
+from compiler.ir.scalar import Apply, Buffer, is_costly
 from compiler.ir.shapes import estimate
 from compiler.ir.stages import Stage, Step
 
@@ -20,6 +20,7 @@ Readers = Mapping[Group, Collection[Access]]
 
 def group_stages(steps: Sequence[Step], results: Collection[Buffer]) -> tuple[list[Group | Step], dict[Buffer, str]]:
     """The groups and other steps in an order in which they can run, and why each buffer between them is needed."""
+    steps = stream_attention(steps, results)
     expanding = _expanding_stages(steps)
     in_memory = dict.fromkeys(results, "it is a result")
     readers: defaultdict[Buffer, dict[Group, dict[Access, None]]] = defaultdict(dict)
@@ -38,7 +39,7 @@ def group_stages(steps: Sequence[Step], results: Collection[Buffer]) -> tuple[li
         if reason := needed or _objection(stage, groups, step in expanding):
             in_memory |= dict.fromkeys(stage.outputs, reason)
             ordered.append(own := Group(stage))
-            groups = {own: {Access(_all_of(stage), is_factor=False, depth=0): None}}
+            groups = {own: {Access(_all_of(stage), Role.PLAIN, depth=0): None}}
         for group, accesses in groups.items():
             _inline(stage, group, accesses, readers)
     return ordered[::-1], in_memory
@@ -58,7 +59,7 @@ def _objection(stage: Stage, readers: Readers, expands: bool) -> str | None:
 
 
 def _only_factors(readers: Readers) -> bool:
-    return all(access.is_factor for accesses in readers.values() for access in accesses)
+    return all(access.role is Role.FACTOR for accesses in readers.values() for access in accesses)
 
 
 def _inline(
@@ -71,20 +72,19 @@ def _inline(
     places: dict[object, Access] = {}
     for access in accesses:
         other = places.get(access.indices, access)
-        places[access.indices] = Access(
-            access.indices, access.is_factor or other.is_factor, max(access.depth, other.depth)
-        )
+        places[access.indices] = Access(access.indices, max(access.role, other.role), max(access.depth, other.depth))
     if stage is not group.root:
         group.inlined.append(stage)
         group.size += len(places)
-    factors = find(contraction.reduction, Load) if (contraction := Contraction.of(stage)) else []
+    roles, depth = load_roles(stage), max(value.depth for value in stage.values)
     for place in places.values():
         if stage.reductions:
             group.take_reduction(stage, place.indices)
         values = dict(zip(stage.axes, place.indices, strict=True))
-        for load in stage.loads:
-            depth = place.depth + max(value.depth for value in stage.values) - load.depth
-            access = Access(substitute(load.indices, values), place.is_factor or load in factors, depth + 1)
+        for load, role in roles.items():
+            access = Access(
+                substitute(load.indices, values), max(place.role, role), place.depth + depth - load.depth + 1
+            )
             readers[load.buffer].setdefault(group, {})[access] = None
 
 

@@ -2,11 +2,25 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, field
 
 from compiler.ir.contraction import Contraction
-from compiler.ir.index import Index, Symbolic
+from compiler.ir.index import Axis, Index, Symbolic
+from compiler.ir.node import find
+from compiler.ir.scalar import Load
+from compiler.ir.softmax_sum import SoftmaxSum
 from compiler.ir.stages import Stage
+
+
+class Role(enum.IntEnum):
+    """What a value that is read is used as. Where a place has several roles, the highest counts."""
+
+    PLAIN = enum.auto()
+    SCORE = enum.auto()
+    """Part of the score of a softmax-weighted sum, which is needed once for each query and key."""
+    FACTOR = enum.auto()
+    """Part of a factor of a matrix product, which needs each element many times."""
 
 
 @dataclass(frozen=True)
@@ -15,8 +29,7 @@ class Access:
 
     indices: tuple[Index, ...]
     """In terms of the root's axes, and of the axes of the reductions around the place."""
-    is_factor: bool
-    """Whether the place is inside a contraction, which reads each element many times."""
+    role: Role
     depth: int
     """How deep the expression around the place is."""
 
@@ -30,13 +43,34 @@ class Group:
     size: int = 1
     row: tuple[Symbolic, ...] | None = None
     """The indices that tell one result of the group's reductions from another. All its reductions share them."""
-    has_contraction: bool = False
+    has_product: bool = False
+    open_key: Axis | None = None
+    """The axis of the group's softmax-weighted sum, as long as its scores can still take in a matrix product."""
 
     def take_reduction(self, stage: Stage, indices: tuple[Index, ...]) -> None:
-        self.row = row_of(stage, indices)
-        self.has_contraction = Contraction.of(stage) is not None
+        if self.open_key:
+            self.open_key = None
+            return
+        self.row, self.has_product = row_of(stage, indices), is_product(stage)
+        if (weighted := SoftmaxSum.of(stage)) and not weighted.per_key_reductions:
+            self.open_key = weighted.key
+
+
+def is_product(stage: Stage) -> bool:
+    """Whether the stage will be computed in register tiles."""
+    return bool(Contraction.of(stage) or SoftmaxSum.of(stage))
 
 
 def row_of(stage: Stage, indices: tuple[Index, ...]) -> tuple[Symbolic, ...]:
     pairs = zip(stage.axes, indices, strict=True)
     return tuple(index for axis, index in pairs if isinstance(index, Symbolic) and axis.extent != 1)
+
+
+def load_roles(stage: Stage) -> dict[Load, Role]:
+    roles = dict.fromkeys(stage.loads, Role.PLAIN)
+    if product := Contraction.of(stage):
+        roles |= dict.fromkeys(find(product.reduction, Load), Role.FACTOR)
+    elif weighted := SoftmaxSum.of(stage):
+        roles |= dict.fromkeys(find(weighted.score, Load), Role.SCORE)
+        roles |= dict.fromkeys(find((weighted.value, *weighted.per_key_reductions), Load), Role.FACTOR)
+    return roles

@@ -2,15 +2,16 @@
 
 from collections.abc import Collection
 
-from compiler.fusion.groups import Access, Group, row_of
+from compiler.fusion.attention import WIDEST_HEAD
+from compiler.fusion.groups import Access, Group, Role, is_product, row_of
 from compiler.ir.axes import split_axes
 from compiler.ir.contraction import Contraction
 from compiler.ir.dtypes import DType
-from compiler.ir.index import Axis, nonnegative
+from compiler.ir.index import Axis, Index, nonnegative
 from compiler.ir.node import Node, find, free_variables, substitute, walk
 from compiler.ir.reductions import Reduced
 from compiler.ir.scalar import Apply, Checked, Load, Select
-from compiler.ir.shapes import volume
+from compiler.ir.shapes import estimate, volume
 from compiler.ir.stages import Stage
 
 _MAX_GROUP_SIZE = 256
@@ -44,10 +45,16 @@ def illegal(stage: Stage, group: Group, accesses: Collection[Access]) -> str | N
         return "it is read at indices that are not known to be in range"
     if not stage.reductions:
         return None
-    if len(places) > 1 or not set(find(indices := places.pop(), Axis)) <= set(group.root.axes):
+    indices, *others = places
+    if (
+        not others
+        and all(access.role is Role.SCORE for access in accesses)
+        and _is_query_times_key(stage, group, indices)
+    ):
+        return None
+    if others or not set(find(indices, Axis)) <= set(group.root.axes):
         return "several of its results are needed for each element"
-    is_contraction = Contraction.of(stage) is not None
-    if group.has_contraction or (is_contraction and group.row is not None):
+    if group.has_product or (is_product(stage) and group.row is not None):
         return "a matrix product shares its kernel with no other reduction"
     if group.row is not None and set(group.row) != set(row_of(stage, indices)):
         return "it reduces over other rows than the kernel's other reductions"
@@ -56,9 +63,17 @@ def illegal(stage: Stage, group: Group, accesses: Collection[Access]) -> str | N
     used = [axis for index in substitute(indices, values) for axis in axes if axis in free_variables(index)]
     if len(set(used)) < len(used) or not nonnegative(stage.outputs[0].size - volume(used)):
         return "the kernel's loops do not line up with its results"
-    if is_contraction and any(axis not in used and axis.extent != 1 for axis in axes):
+    if is_product(stage) and any(axis not in used and axis.extent != 1 for axis in axes):
         return "its result is broadcast"
     return None
+
+
+def _is_query_times_key(stage: Stage, group: Group, indices: tuple[Index, ...]) -> bool:
+    product = Contraction.of(stage)
+    if product is None or group.open_key is None or estimate(volume(product.depth)) > WIDEST_HEAD:
+        return False
+    keyed = {axis for axis, index in zip(stage.axes, indices, strict=True) if group.open_key in free_variables(index)}
+    return bool(keyed) and (keyed.issubset(product.rows) or keyed.issubset(product.columns))
 
 
 def unprofitable(stage: Stage, group: Group, accesses: Collection[Access], expands: bool) -> str | None:
@@ -74,6 +89,6 @@ def unprofitable(stage: Stage, group: Group, accesses: Collection[Access], expan
         return None
     if len(places) > _MAX_EVALUATIONS:
         return f"each element would be computed {len(places)} times"
-    if any(access.is_factor for access in accesses) and not expands:
+    if any(access.role is Role.FACTOR for access in accesses) and not expands:
         return "a matrix product would compute each element many times"
     return None

@@ -1,5 +1,6 @@
 """The schedule rules for CPUs. They match the structure of a stage, never the name of an op."""
 
+from compiler.schedule.cpu.attention import attention
 from compiler.schedule.cpu.column_reduction import column_reduction
 from compiler.schedule.cpu.elementwise import elementwise
 from compiler.schedule.cpu.fallback import fallback
@@ -8,5 +9,5 @@ from compiler.schedule.cpu.matmul import matmul
 from compiler.schedule.cpu.row_reduction import row_reduction
 from compiler.schedule.cpu.transpose import transpose
 
-RULES = (matmul, gemv, row_reduction, column_reduction, transpose, elementwise, fallback)
+RULES = (attention, matmul, gemv, row_reduction, column_reduction, transpose, elementwise, fallback)
 """The first that accepts wins."""

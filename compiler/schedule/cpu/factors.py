@@ -49,7 +49,9 @@ class LeftFactor:
 class RightFactor:
     """Panels as wide as a tile, each with its rows end to end and padded to that width."""
 
-    def __init__(self, product: Contraction, tile: Tile, builder: Builder, block_depth: int, block_panels: int) -> None:
+    def __init__(
+        self, product: Contraction, tile: Tile, builder: Builder, block_depth: Index, block_panels: int
+    ) -> None:
         self._product, self._tile, self._panel_size = product, tile, block_depth * tile.columns
         self._in_place = _as_panels(product, tile)
         if self._in_place is None:

@@ -105,7 +105,9 @@ class _Matmul:
             heights = list(range(1, int(min(full, interval(self.rows)[1])) + 1))
         for rows in heights:
             with self.builder.when(same(height, rows)):
-                routine = tile_routine(dataclasses.replace(self.tile, rows=rows), places[1].buffer.dtype)
+                routine = tile_routine(
+                    dataclasses.replace(self.tile, rows=rows), places[1].buffer.dtype, self.tile.vectors
+                )
                 self.builder.emit(Call(routine, places, sizes))
 
     def _epilogue(

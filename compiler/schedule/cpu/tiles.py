@@ -7,7 +7,7 @@ from functools import cache
 
 from compiler.ir.contraction import Contraction
 from compiler.ir.dtypes import DType
-from compiler.ir.index import Symbol, ceil_div
+from compiler.ir.index import Index, Symbol, ceil_div
 from compiler.ir.loops import Place, Read, Routine
 from compiler.ir.scalar import Buffer, apply, below, cast, const
 from compiler.ir.shapes import volume
@@ -33,10 +33,12 @@ class Tile:
 
     @classmethod
     def of(cls, product: Contraction, machine: Machine) -> Tile:
+        return cls.covering(volume(product.columns), product.right.dtype, machine, None if product.rows else 4)
+
+    @classmethod
+    def covering(cls, columns: Index, dtype: DType, machine: Machine, widest: int | None = None) -> Tile:
         """The widest tile that the registers hold, or a narrower one if that wastes fewer lanes on padding."""
-        dtype, columns = product.right.dtype, volume(product.columns)
-        width = machine.lanes(dtype)
-        widest = machine.vector_registers // 8 if product.rows else 4
+        width, widest = machine.lanes(dtype), widest or machine.vector_registers // 8
 
         def cost(vectors: int) -> float:
             # A narrower tile does fewer multiplications for each element of the left factor that it loads.
@@ -50,9 +52,10 @@ class Tile:
 
 
 @cache
-def tile_routine(tile: Tile, right_dtype: DType) -> Routine:
+def tile_routine(tile: Tile, right_dtype: DType, vectors: int) -> Routine:
     """`sums[r, c] = sum(left[r, k] * right[k, c] for k in range(depth))`, added to what is there if `resumes`.
 
+    Only the first `vectors` of each row are computed.
     The rows of `right` lie end to end. Those of `left` and `sums`, and the elements of `left`, have given strides.
     """
     sizes = depth, row_stride, depth_stride, sums_stride, resumes = tuple(
@@ -65,11 +68,11 @@ def tile_routine(tile: Tile, right_dtype: DType) -> Routine:
     places = {
         (row, vector): Place(sums, row * sums_stride + vector * tile.width, tile.width)
         for row in range(tile.rows)
-        for vector in range(tile.vectors)
+        for vector in range(vectors)
     }
     totals = {key: builder.variable(const(0, tile.dtype), tile.width) for key in places}
     with builder.loop(depth, "k") as k:
-        starts = [k * tile.columns + vector * tile.width for vector in range(tile.vectors)]
+        starts = [k * tile.columns + vector * tile.width for vector in range(vectors)]
         factors = [builder.let(cast(Read(Place(right, start, tile.width)), tile.dtype)) for start in starts]
         for row in range(tile.rows):
             element = builder.let(Read(Place(left, row * row_stride + k * depth_stride)))
@@ -81,5 +84,8 @@ def tile_routine(tile: Tile, right_dtype: DType) -> Routine:
     for key, place in places.items():
         builder.write(place, totals[key])
     return Routine(
-        f"tile_{tile.rows}x{tile.columns}_{right_dtype}_{tile.dtype}", (left, right, sums), sizes, builder.body
+        f"tile_{tile.rows}x{vectors}of{tile.vectors}_{right_dtype}_{tile.dtype}",
+        (left, right, sums),
+        sizes,
+        builder.body,
     )

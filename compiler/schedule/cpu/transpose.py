@@ -85,22 +85,25 @@ def transpose_square(
     with builder.loop(width, "column") as column:
         position = builder.define("position", first + minimum(column, count - 1))
         builder.write(Place(square, column * width, width), at.inner(point(axes, position)).value(value))
-    builder.emit(Call(_routine(width, value.dtype), (Place(square, 0), target), (target_stride,)))
+    builder.emit(Call(transpose_routine(width, value.dtype), (Place(square, 0), target), (width, target_stride)))
 
 
 @cache
-def _routine(width: int, dtype: DType) -> Routine:
+def transpose_routine(width: int, dtype: DType) -> Routine:
     """Interleaving each row of the upper half with one of the lower half, log2(width) times over, is a transpose."""
-    builder, target_stride = Builder(), Symbol("target_stride")
-    source, target = Buffer("source", (width * width,), dtype), Buffer("target", (width * target_stride,), dtype)
+    builder, source_stride, target_stride = Builder(), Symbol("source_stride"), Symbol("target_stride")
+    source, target = (
+        Buffer("source", (width * source_stride,), dtype),
+        Buffer("target", (width * target_stride,), dtype),
+    )
     half = width // 2
     low = tuple(lane // 2 + lane % 2 * width for lane in range(width))
     high = tuple(pick + half for pick in low)
-    rows = [builder.let(Read(Place(source, row * width, width))) for row in range(width)]
+    rows = [builder.let(Read(Place(source, row * source_stride, width))) for row in range(width)]
     for _ in range(half.bit_length()):
         rows = [
             builder.let(Shuffle(rows[row], rows[row + half], picks)) for row in range(half) for picks in (low, high)
         ]
     for number, row in enumerate(rows):
         builder.write(Place(target, number * target_stride, width), row)
-    return Routine(f"transpose_{width}_{dtype}", (source, target), (target_stride,), builder.body)
+    return Routine(f"transpose_{width}_{dtype}", (source, target), (source_stride, target_stride), builder.body)

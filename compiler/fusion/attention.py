@@ -1,0 +1,112 @@
+"""Recognises attention that is spelled out, in ops or in loops, so that fusion can make one kernel of it.
+
+A sum of products whose one factor is a softmax along the summed axis becomes a `softmax_sum` of that softmax's scores.
+This is the one rewrite that changes roundings: the probabilities are no longer rounded on their way into the product.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from compiler.ir.contraction import Contraction
+from compiler.ir.index import Axis
+from compiler.ir.node import find, substitute
+from compiler.ir.reductions import Reduced, Reducer, Reduction
+from compiler.ir.scalar import Apply, Buffer, Const, Expr, Load, below, select, widen
+from compiler.ir.shapes import estimate
+from compiler.ir.softmax_sum import softmax_sum
+from compiler.ir.stages import Origin, Stage, Step
+from compiler.passes.simplify import needed_steps
+
+WIDEST_HEAD = 512
+"""Beyond this the queries and sums of a block no longer stay in the cache, and separate products are faster."""
+
+_MOST_STEPS_SEEN_THROUGH = 32
+
+
+def stream_attention(steps: Sequence[Step], results: Collection[Buffer]) -> Sequence[Step]:
+    matcher = _Matcher(steps, results)
+    rewritten = [(isinstance(step, Stage) and matcher.rewrite(step)) or step for step in steps]
+    return steps if rewritten == list(steps) else needed_steps(rewritten, results)
+
+
+class _Matcher:
+    def __init__(self, steps: Sequence[Step], results: Collection[Buffer]) -> None:
+        stages = [step for step in steps if isinstance(step, Stage)]
+        self._producers = {output: stage for stage in stages for output in stage.outputs}
+        self._readers = Counter([*results, *(buffer for step in steps for buffer in step.inputs)])
+        self._from_products: set[Buffer] = set()
+        for stage in stages:
+            if _factors(stage) or not (stage.reductions or self._from_products.isdisjoint(stage.inputs)):
+                self._from_products.update(stage.outputs)
+
+    def rewrite(self, stage: Stage) -> Stage | None:
+        if not (factors := _factors(stage)) or len(axes := stage.reductions[0].axes) != 1:
+            return None
+        for weight, value in (factors, factors[::-1]):
+            origins: list[Origin] = []
+            score = self._score(weight, axes[0], origins)
+            columns = [axis for axis in stage.axes if axis not in weight.free]
+            if (
+                score is not None
+                and score.dtype.wide is value.dtype
+                and all(estimate(axis.extent) <= WIDEST_HEAD for axis in columns)
+                and any(load.buffer in self._from_products for load in find(score, Load))
+            ):
+                mean = select(below(0, axes[0].extent), softmax_sum(axes[0], widen(score), value), 0)
+                return Stage((*reversed(origins), *stage.origins), stage.outputs, stage.axes, (mean,))
+        return None
+
+    def _score(self, weight: Expr, key: Axis, origins: list[Origin]) -> Expr | None:
+        """`s`, if `weight` is `exp(s - max(s)) / sum(exp(s - max(s)))` along `key`, and nothing else reads it."""
+        path: list[Buffer] = []
+        match self._definition(weight, path):
+            case Apply(primitive="div", operands=(raised, mass)):
+                pass
+            case Apply(primitive="mul", operands=(raised, Apply(primitive="div", operands=(Const(value=1), mass)))):
+                pass
+            case _:
+                return None
+        if key in mass.free or any(self._readers[buffer] > 1 for buffer in path):
+            return None
+        origins += (origin for buffer in path for origin in self._producers[buffer].origins)
+        match self._definition(raised), self._term_of("sum", mass, key):
+            case Apply(primitive="exp", operands=(shifted,)) as term, summed if summed is term:
+                match self._definition(shifted):
+                    case Apply(primitive="sub", operands=(score, peak)) if key not in peak.free:
+                        return score if self._is_peak(peak, score, key) else None
+        return None
+
+    def _is_peak(self, peak: Expr, score: Expr, key: Axis) -> bool:
+        """Loops usually start their maximum from the lowest finite number, which changes no softmax."""
+        match self._definition(peak):
+            case Apply(primitive="max", operands=(Const() as floor, found) | (found, Const() as floor)):
+                peak = found if floor.value <= -65504 else peak
+        return self._term_of("max", peak, key) is self._definition(score)
+
+    def _term_of(self, reducer: str, total: Expr, key: Axis) -> Expr | None:
+        """What `total` reduces, at `key`, if it is that reduction over as many terms as there are keys."""
+        match self._definition(total):
+            case Reduced(Reduction(Reducer(name=name), axes=(axis,), elements=(term,))) if name == reducer:
+                return self._definition(substitute(term, {axis: key})) if axis.extent == key.extent else None
+        return None
+
+    def _definition(self, value: Expr, path: list[Buffer] | None = None) -> Expr:
+        """The first real computation behind a value, past its layout changes and its casts between floats."""
+        for _ in range(_MOST_STEPS_SEEN_THROUGH):
+            match value:
+                case Apply(primitive="cast", operands=(operand,)) if operand.dtype.is_float and value.dtype.is_float:
+                    value = operand
+                case Load(buffer=buffer) if (stage := self._producers.get(buffer)) and not _factors(stage):
+                    if path is not None:
+                        path.append(buffer)
+                    defined = stage.values[stage.outputs.index(buffer)]
+                    value = substitute(defined, dict(zip(stage.axes, value.indices, strict=True)))
+                case _:
+                    break
+        return value
+
+
+def _factors(stage: Stage) -> tuple[Expr, Expr] | None:
+    """Of a stage that is nothing but a matrix product."""
+    product = Contraction.of(stage)
+    return (product.left, product.right) if product and stage.values == product.reduction.results else None

@@ -1,0 +1,270 @@
+"""Attention in one pass over the keys, with memory that does not grow with their number.
+
+The lanes of a vector are queries. So both products have the register tile of a matmul, with keys or value columns as
+its rows; the scores of a block are already a panel for the second product; and the softmax needs no reduction across
+lanes. A task packs each block of keys and values once for several panels of queries. Keys that a mask hides from a
+whole panel are skipped.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from compiler.ir.arithmetic import clamp, exp
+from compiler.ir.dtypes import DType
+from compiler.ir.index import Axis, Index, ceil_div, maximum, minimum, round_up
+from compiler.ir.loops import Call, Place, Read
+from compiler.ir.scalar import Buffer, Expr, Var, apply, as_index, below, cast, const, index_value, same, select
+from compiler.ir.shapes import point, volume
+from compiler.ir.softmax_sum import finite_shift
+from compiler.ir.stages import Stage
+from compiler.machine import Machine
+from compiler.schedule.builder import Builder
+from compiler.schedule.cpu.attention_form import AttentionForm
+from compiler.schedule.cpu.factors import RightFactor
+from compiler.schedule.cpu.loops import each_run, in_parallel, share, vectors, wanted_tasks
+from compiler.schedule.cpu.tiles import Tile, tile_routine
+from compiler.schedule.cpu.transpose import transpose_routine, transpose_square
+from compiler.schedule.lanes import Lanes
+from compiler.schedule.vectoriser import Point
+
+_TASK_QUERIES = 256
+_MOST_BLOCK_KEYS = 192
+
+
+def attention(stage: Stage, machine: Machine, builder: Builder) -> str | None:
+    if isinstance(form := AttentionForm.of(stage), str):
+        return form
+    _Attention(stage, form, machine, builder).emit()
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Panel:
+    """As many queries as a tile has columns. `number` counts the task's panels, and `first` the stage's queries."""
+
+    number: Index
+    first: Index
+    queries: Index
+    vectors: Index
+
+
+class _Attention:
+    def __init__(self, stage: Stage, form: AttentionForm, machine: Machine, builder: Builder) -> None:
+        self.stage, self.form, self.builder = stage, form, builder
+        self.queries, self.columns, self.keys = volume(form.rows), volume(form.columns), form.key.extent
+        self.tile = tile = Tile.covering(self.queries, form.value.dtype, machine)
+        fitting = machine.l1_bytes * 3 // 4 // (tile.columns * tile.dtype.bytes)
+        self.block = min(fitting, _MOST_BLOCK_KEYS) // tile.rows * tile.rows
+        self.task_panels = _TASK_QUERIES // tile.columns
+        # Tiles and squares run past the ends of the data, into this padding. What they make of it is never read.
+        padded_keys = self.block + max(tile.rows, tile.width)
+        self.value_stride = round_up(round_up(self.columns, tile.rows), tile.width)
+
+        def allocate(name: str, size: Index, dtype: DType = tile.dtype) -> Buffer:
+            return builder.allocate(name, size, dtype)
+
+        task_queries = self.task_panels * tile.columns
+        self.scores, self.values = (
+            allocate("scores", padded_keys * tile.columns),
+            allocate("values", self.block * self.value_stride),
+        )
+        self.peaks, self.masses = allocate("peaks", task_queries), allocate("masses", task_queries)
+        self.sums, self.turned_sums = (
+            allocate("sums", task_queries * self.value_stride),
+            allocate("rows", tile.width * self.value_stride),
+        )
+        self.firsts, self.ends = (allocate(name, task_queries, DType.INT64) for name in ("firsts", "ends"))
+        self.spans = allocate("spans", 2 * self.task_panels, DType.INT64)
+        self.turned = {part: allocate("bias", padded_keys * tile.width, part.dtype) for part in form.turned}
+        if product := form.product:
+            self.key_stride = round_up(volume(product.depth), tile.width)
+            self.packed_keys = allocate("keys", padded_keys * self.key_stride)
+            self.packed_queries = RightFactor(product, tile, builder, self.key_stride, self.task_panels)
+
+    def emit(self) -> None:
+        builder, form = self.builder, self.form
+        batch, panels = volume(form.batch), ceil_div(self.queries, self.tile.columns)
+        batch_work = self.queries * self.keys * (self.columns + self.tile.width)
+        parts = maximum(
+            ceil_div(panels, self.task_panels), minimum(panels, ceil_div(wanted_tasks(batch * batch_work), batch))
+        )
+        for unit in in_parallel(builder, batch * parts, batch_work // parts):
+            # Backwards, since under a causal mask the last queries take longest.
+            unit, count = builder.define("unit", batch * parts - 1 - unit), builder.define("parts", parts)
+            at = Point(builder, point(form.batch, builder.define("batch", unit // count)))
+            self._task(at, *share(builder, builder.define("part", unit % count), count, panels))
+
+    def _task(self, at: Point, first_panel: Index, panels: Index) -> None:
+        builder, form = self.builder, self.form
+        if form.product:
+            self.packed_queries.load(at, first_panel, panels, 0, volume(form.product.depth))
+        first, end = self._empty_span()
+        with builder.loop(panels, "panel") as number:
+            span = self._start(at, self._panel(first_panel, number))
+            builder.assign([first, end], [apply("min", first, span[0]), apply("max", end, span[1])])
+        first_key, end_key = (builder.define("key", as_index(builder.let(each))) for each in (first, end))
+        # Blocks start at fixed keys, so that no result depends on how the panels are shared out.
+        with builder.loop(ceil_div(end_key, self.block) - first_key // self.block, "block") as block:
+            start = (first_key // self.block + block) * self.block
+            length = builder.define("length", minimum(self.block, end_key - start))
+            self._pack(at, form.value, form.columns, self.values, self.value_stride, start, length)
+            if form.product:
+                self._pack(at, form.product.left, form.product.depth, self.packed_keys, self.key_stride, start, length)
+            with builder.loop(panels, "panel") as number:
+                low, high = (as_index(builder.let(Read(Place(self.spans, 2 * number + side)))) for side in (0, 1))
+                skipped = builder.define("skipped", maximum(low - start, 0))
+                count = builder.define("count", maximum(minimum(high - start, length) - skipped, 0))
+                with builder.when(below(0, count)):
+                    self._attend(at, self._panel(first_panel, number), start + skipped, skipped, count)
+        with builder.loop(panels, "panel") as number:
+            self._finish(at, self._panel(first_panel, number))
+
+    def _panel(self, first_panel: Index, number: Index) -> _Panel:
+        tile, first = self.tile, (first_panel + number) * self.tile.columns
+        if self.queries % tile.columns == 0:
+            return _Panel(number, first, tile.columns, tile.vectors)
+        queries = self.builder.define("queries", minimum(tile.columns, self.queries - first))
+        return _Panel(number, first, queries, 1 if tile.vectors == 1 else ceil_div(queries, tile.width))
+
+    def _empty_span(self) -> tuple[Var, Var]:
+        return self.builder.variable(index_value(self.keys), 1), self.builder.variable(index_value(0), 1)
+
+    def _start(self, at: Point, panel: _Panel) -> tuple[Expr, Expr]:
+        """Clears the panel's state, notes which keys each of its queries sees, and gives the span of them all."""
+        builder, form, tile = self.builder, self.form, self.tile
+        state = panel.number * tile.columns
+        for buffer, start, size, value in (
+            (self.peaks, state, tile.columns, -math.inf),
+            (self.masses, state, tile.columns, 0),
+            (self.sums, state * self.value_stride, tile.columns * self.value_stride, 0),
+        ):
+            for offset, lanes in vectors(builder, size, tile.width):
+                builder.write(Place(buffer, start + offset, lanes.width), const(value, tile.dtype))
+        span: Sequence[Expr] = index_value(0), index_value(self.keys)
+        if form.visible:
+            span = first, end = self._empty_span()
+            with builder.loop(panel.queries, "query") as query:
+                own = at.inner(point(form.rows, panel.first + query)).values([*map(index_value, form.visible)])
+                for buffer, bound in zip((self.firsts, self.ends), own, strict=True):
+                    builder.write(Place(buffer, state + query), bound)
+                builder.assign([first, end], [apply("min", first, own[0]), apply("max", end, own[1])])
+        for side, bound in enumerate(span):
+            builder.write(Place(self.spans, 2 * panel.number + side), bound)
+        return span[0], span[1]
+
+    def _pack(
+        self, at: Point, value: Expr, axes: Sequence[Axis], target: Buffer, stride: Index, start: Index, length: Index
+    ) -> None:
+        with self.builder.loop(length, "key") as key:
+            for each, column in each_run(
+                at.inner({self.form.key: start + key}), axes, 0, volume(axes), self.tile.width
+            ):
+                self.builder.write(each.lanes.place(target, key * stride + column), each.value(value), each.lanes.mask)
+
+    def _attend(self, at: Point, panel: _Panel, first_key: Index, skipped: Index, count: Index) -> None:
+        """Takes `count` keys into the panel's state. They lie `skipped` rows into the packed block."""
+        builder, tile = self.builder, self.tile
+        if product := self.form.product:
+            queries = self.packed_queries.panel(at, panel.first // tile.columns - panel.number, panel.number, 0)
+            with builder.loop(ceil_div(count, tile.rows), "tile") as number:
+                key = number * tile.rows
+                places = (
+                    Place(self.packed_keys, (skipped + key) * self.key_stride),
+                    queries,
+                    Place(self.scores, key * tile.columns),
+                )
+                self._multiply(panel, places, (volume(product.depth), self.key_stride, 1, tile.columns, 0))
+        with builder.loop(panel.vectors, "vector") as vector:
+            self._weigh(at, panel, vector * tile.width, first_key, count)
+        with builder.loop(ceil_div(self.columns, tile.rows), "tile") as number:
+            column = number * tile.rows
+            sums = Place(self.sums, (panel.number * self.value_stride + column) * tile.columns)
+            places = Place(self.values, skipped * self.value_stride + column), Place(self.scores, 0), sums
+            self._multiply(panel, places, (count, 1, self.value_stride, tile.columns, 1))
+
+    def _multiply(self, panel: _Panel, places: tuple[Place, ...], sizes: tuple[Index, ...]) -> None:
+        for count in [panel.vectors] if isinstance(panel.vectors, int) else range(1, self.tile.vectors + 1):
+            with self.builder.when(same(panel.vectors, count)):
+                self.builder.emit(Call(tile_routine(self.tile, places[1].buffer.dtype, count), places, sizes))
+
+    def _weigh(self, at: Point, panel: _Panel, lane: Index, first_key: Index, count: Index) -> None:
+        """One step of the softmax, for the vector of queries from `lane` on: its products become weights."""
+        builder, tile = self.builder, self.tile
+        state = panel.number * tile.columns + lane
+        peaks, masses = (Place(buffer, state, tile.width) for buffer in (self.peaks, self.masses))
+        old_peak = builder.let(Read(peaks))
+        peak = builder.variable(old_peak, tile.width)
+        self._score(at, panel, lane, first_key, count, peak)
+        shift = builder.let(finite_shift(peak))
+        fading = builder.let(exp(old_peak - shift))
+        mass = builder.variable(const(0, tile.dtype), tile.width)
+        with builder.loop(count, "key") as key:
+            place = Place(self.scores, key * tile.columns + lane, tile.width)
+            builder.write(place, weight := builder.let(exp(Read(place) - shift)))
+            builder.assign([mass], [mass + weight])
+        builder.write(peaks, peak)
+        builder.write(masses, Read(masses) * fading + mass)
+        with builder.loop(self.columns, "column") as column:
+            place = Place(self.sums, (panel.number * self.value_stride + column) * tile.columns + lane, tile.width)
+            builder.write(place, Read(place) * fading)
+
+    def _score(self, at: Point, panel: _Panel, lane: Index, first_key: Index, count: Index, peak: Var) -> None:
+        """Puts the scores in place of the products, and raises `peak` to them."""
+        builder, form, tile = self.builder, self.form, self.tile
+        for part, buffer in self.turned.items():
+            for key, lanes in vectors(builder, count, tile.width):
+                along_keys = at.inner({form.key: first_key + key + lanes.lane}, lanes)
+                target = Place(buffer, key * tile.width)
+                transpose_square(
+                    along_keys, part, form.rows, panel.first + lane, panel.queries - lane, target, tile.width
+                )
+        lanes = Lanes.first(panel.queries - lane, tile.width)
+        at = at.inner(point(form.rows, panel.first + lane + lanes.lane), Lanes(tile.width, builder.let(lanes.mask)))
+        at.hoist([form.score], [form.key])
+        bounds = [
+            Read(Place(each, panel.number * tile.columns + lane, tile.width)) for each in (self.firsts, self.ends)
+        ]
+        seen = [
+            builder.let(cast(clamp(each - index_value(first_key), 0, self.block), DType.INT32))
+            for each in bounds
+            if form.visible
+        ]
+        with builder.loop(count, "key") as key:
+            place = Place(self.scores, key * tile.columns + lane, tile.width)
+            known = {
+                part: builder.let(Read(Place(buffer, key * tile.width, tile.width)))
+                for part, buffer in self.turned.items()
+            }
+            known |= {form.product.reduction.results[0]: builder.let(Read(place))} if form.product else {}
+            score = at.inner({form.key: first_key + key}, known=known).value(form.score)
+            if seen:
+                position = cast(index_value(key), DType.INT32)
+                score = builder.let(select((seen[0] <= position) & (position < seen[1]), score, -math.inf))
+            builder.write(place, score)
+            # A NaN need not reach the peak: its own weight carries it into the sums.
+            builder.assign([peak], [select(peak < score, score, peak)])
+
+    def _finish(self, at: Point, panel: _Panel) -> None:
+        """Turns the sums, so that vectors run along the output again, and evaluates the rest of the stage on them."""
+        builder, form, tile = self.builder, self.form, self.tile
+        with builder.loop(panel.vectors, "vector") as vector:
+            lane = vector * tile.width
+            with builder.loop(ceil_div(self.columns, tile.width), "square") as square:
+                sums = Place(self.sums, (panel.number * self.value_stride + square * tile.width) * tile.columns + lane)
+                places = sums, Place(self.turned_sums, square * tile.width)
+                builder.emit(Call(transpose_routine(tile.width, tile.dtype), places, (tile.columns, self.value_stride)))
+            with builder.loop(minimum(tile.width, panel.queries - lane), "query") as query:
+                peak, mass, total = form.reduction.results
+                state = panel.number * tile.columns + lane + query
+                known = {
+                    key: builder.let(Read(Place(each, state)))
+                    for key, each in ((peak, self.peaks), (mass, self.masses))
+                }
+                in_row = at.inner(point(form.rows, panel.first + lane + query), known=known)
+                in_row.hoist(self.stage.values, form.columns)
+                for each, column in each_run(in_row, form.columns, 0, self.columns, tile.width):
+                    found = builder.let(each.lanes.read(self.turned_sums, query * self.value_stride + column))
+                    each.inner({}, known={total: found}).store(self.stage)
