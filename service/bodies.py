@@ -1,5 +1,6 @@
 """Reading request bodies: under a size limit, and as JSON or a form."""
 
+import codecs
 from typing import Any
 
 from fastapi import HTTPException, Request
@@ -58,14 +59,17 @@ async def _read_form(request: Request, most_bytes: int) -> tuple[JobRequest, byt
             if name == "module":
                 source, file_name = data, None if isinstance(part, str) else part.filename
                 fields[name] = {"blob": digest_of(data)}
-            elif data:  # a browser sends the fields that were left empty too
+            elif data:
                 fields[name] = _form_value(name, data)
+            elif not isinstance(part, str) and part.filename:  # a field that a browser left empty names no file
+                raise HTTPException(422, f"the file {part.filename!r}, sent as the form's field {name!r}, is empty")
     return JobRequest.model_validate({"name": file_name and file_name[:256]} | fields), source
 
 
 def _form_value(name: str, data: bytes) -> Any:
     try:
-        is_json = name in _JSON_FIELDS and (name != "mesh" or data.lstrip().startswith(b"{"))
-        return from_json(data) if is_json else data.decode()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        is_json = name in _JSON_FIELDS and (name != "mesh" or "{" in text)
+        return from_json(text) if is_json else text
     except ValueError as error:
         raise HTTPException(422, f"the form's field {name!r} cannot be read: {error}") from None

@@ -40,6 +40,8 @@ def assert_problem(reply, status, words):
         ({"files": {"mesh": (None, "2")}}, 422, "module: Field required"),
         ({"files": FILE, "data": {"options": "{"}}, 422, "'options'"),
         ({"files": FILE | {"name": ("n", b"\xff")}}, 422, "'name'"),
+        ({"files": FILE | {"mesh": ("mesh.json", b"")}}, 422, "'mesh.json', sent as the form's field 'mesh', is empty"),
+        ({"files": FILE | {"mesh": ("mesh.json", b"// two\n{}")}}, 422, "line 1 column 1"),
         ({"files": [*FILE.items(), *FILE.items()]}, 422, "two fields"),
         ({"content": b"junk", "headers": {"content-type": "multipart/form-data"}}, 400, "boundary"),
         ({"content": b"junk", "headers": {"content-type": "multipart/form-data; boundary=b"}}, 400, "multipart"),
@@ -62,6 +64,21 @@ def test_a_bad_submission_is_refused_with_its_fault(http, body, status, words):
 )
 def test_a_bad_query_is_refused_with_its_fault(http, path, status, words):
     assert_problem(http.get(path), status, words)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_file_in_a_form_may_start_with_a_byte_order_mark(http, encoding):
+    texts = {"mesh": '{"shape": [3]}', "labels": '{"by": "Zoë"}'}
+    files = {name: (f"{name}.json", f"\ufeff{text}\r\n".encode(encoding)) for name, text in texts.items()}
+    job = http.post("/v1/jobs", files=FILE | files).json()
+    assert (job["mesh"]["meshes"][0]["shape"], job["labels"]) == ([3], {"by": "Zoë"})
+
+
+def test_the_fields_that_a_browser_left_empty_are_left_out(http):
+    parts = [('"module"', "x"), ('"options"', ""), ('"mesh"; filename=""', "")]
+    body = "".join(f"--b\r\nContent-Disposition: form-data; name={name}\r\n\r\n{text}\r\n" for name, text in parts)
+    reply = http.post("/v1/jobs", content=f"{body}--b--", headers={"content-type": "multipart/form-data; boundary=b"})
+    assert (reply.status_code, reply.json()["mesh"]) == (202, None)
 
 
 def test_a_body_over_the_limit_is_refused_whether_or_not_it_declares_its_length(http):
