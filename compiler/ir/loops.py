@@ -7,13 +7,23 @@ from functools import cached_property
 from typing import Any
 
 from compiler.ir.dtypes import DType
-from compiler.ir.index import Axis, Index, Symbol
+from compiler.ir.index import Axis, Index, Interval, Symbol
 from compiler.ir.node import Node
 from compiler.ir.scalar import TRUE, Buffer, Expr, Typed, Var
 from compiler.ir.stages import Step
 
 THREADS = Symbol("%threads")
 """How many threads share a launch. No result may depend on it."""
+
+
+class Local(Symbol):
+    """The name of an index, of which no more is known than that it lies from 0 to `most`."""
+
+    most: float
+
+    @cached_property
+    def interval(self) -> Interval:
+        return 0, self.most
 
 
 class Place(Node):
@@ -106,7 +116,7 @@ class Let(Statement):
 class Define(Statement):
     """Names an index that is never negative, for the rest of its block."""
 
-    symbol: Symbol
+    symbol: Local
     value: Index
 
 
@@ -119,6 +129,12 @@ class Write(Statement):
     place: Place
     value: Expr
     mask: Expr = TRUE
+
+
+class Prefetch(Statement):
+    """A hint that the place will soon be used. It may be out of bounds."""
+
+    place: Place
 
 
 class For(Statement):

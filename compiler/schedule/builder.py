@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from compiler.ir.dtypes import DType
-from compiler.ir.index import Axis, Index, Symbol
-from compiler.ir.loops import Assign, Define, For, If, Let, Place, Statement, Write
+from compiler.ir.index import Axis, Index, Symbol, interval
+from compiler.ir.loops import Assign, Define, For, If, Let, Local, Place, Statement, Write
 from compiler.ir.scalar import FALSE, TRUE, Buffer, Const, Expr, Var
 
 
@@ -35,10 +35,10 @@ class Builder:
         return variable
 
     def define(self, name: str, index: Index) -> Index:
-        """Evaluate an index that is never negative now, once. What was known of its range is forgotten."""
+        """Evaluate an index that is never negative now, once. Only its largest value is remembered."""
         if isinstance(index, int | Symbol | Axis):
             return index
-        symbol = Symbol(f"{name}{next(self._numbers)}")
+        symbol = Local(f"{name}{next(self._numbers)}", max(0, interval(index)[1]))
         self.emit(Define(symbol, index))
         return symbol
 

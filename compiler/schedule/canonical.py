@@ -4,24 +4,28 @@ Buffers are flat, neighbouring axes are merged where memory allows, and a load t
 marked as a `Probe`. After that any subexpression may be evaluated anywhere, whichever arm of a `Select` it is in.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from compiler.ir.axes import merge_axes, split_axes
 from compiler.ir.index import Axis, Symbol
 from compiler.ir.nests import Fill, Nest, Store
 from compiler.ir.node import Node, find, rebuild, replace, rewrite, substitute, walk
 from compiler.ir.reductions import Reduction
-from compiler.ir.scalar import Buffer, Checked, Expr, Load, Select
+from compiler.ir.scalar import TRUE, Buffer, Checked, Expr, Load, Select, in_range
 from compiler.ir.shapes import flatten
 from compiler.ir.stages import Stage
+
+T = TypeVar("T")
 
 _SHORTEST_INNER_LOOP = 8
 
 
 class Probe(Load):
-    """A load that may be out of bounds, and then touches no memory."""
+    """A load that touches no memory unless it `is_inside` its buffer."""
+
+    is_inside: Expr
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,7 @@ def canonicalise(step: Stage | Nest) -> Canonical:
 
 
 def _flat_stage(stage: Stage, flat: Mapping[Buffer, Buffer]) -> Stage:
-    values = rewrite(stage.values, lambda node: flat[node.buffer][node.offset] if isinstance(node, Load) else None)
-    values = rewrite(_mark_probes(values), _merge_reduction_axes)
+    values = rewrite(_flat_loads(stage.values, flat, _guarded_loads(stage.values)), _merge_reduction_axes)
     axes, finer = split_axes(stage.axes, None if stage.reductions else values, _SHORTEST_INNER_LOOP)
     axes, coarser = merge_axes(axes, values := substitute(values, finer))
     result = Stage((), tuple(flat[output] for output in stage.outputs), axes, substitute(values, coarser))
@@ -57,30 +60,36 @@ def _flat_stage(stage: Stage, flat: Mapping[Buffer, Buffer]) -> Stage:
 def _flat_nest(nest: Nest, flat: Mapping[Buffer, Buffer]) -> Nest:
     def flattened(node: Node) -> Node | None:
         match node:
-            case Load(buffer=buffer, offset=offset):
-                return (Load if node.is_in_bounds else Probe)(flat[buffer], (offset,))
             case Store(buffer=buffer, indices=indices, value=value):
                 return Store(flat[buffer], (flatten(indices, buffer.shape),), value)
             case Fill():
                 return replace(node, flat)
         return None
 
-    return Nest(
-        (), replace(nest.outputs, flat), nest.axes, replace(nest.temporaries, flat), rewrite(nest.body, flattened)
-    )
+    body = _flat_loads(nest.body, flat, set(find(nest.body, Load)))
+    return Nest((), replace(nest.outputs, flat), nest.axes, replace(nest.temporaries, flat), rewrite(body, flattened))
 
 
-def _mark_probes(values: tuple[Expr, ...]) -> tuple[Expr, ...]:
+def _guarded_loads(values: tuple[Expr, ...]) -> set[Load]:
     arms: list[Expr] = []
     for node in walk(values):
         if isinstance(node, Select | Checked):
             arms += (node.if_true, node.if_false) if isinstance(node, Select) else (node.value,)
-    guarded = {load for load in find(tuple(arms), Load) if not load.is_in_bounds}
+    return set(find(tuple(arms), Load))
+
+
+def _flat_loads(root: T, flat: Mapping[Buffer, Buffer], may_stray: Collection[Load]) -> T:
+    """A probe's condition is on each index by itself, so it is usually the very one that the guard has."""
     done: dict[Node, Any] = {}
-    for node in walk(values if guarded else ()):
-        rebuilt = rebuild(node, done)
-        done[node] = Probe(*rebuilt.fields) if node in guarded else rebuilt
-    return tuple(done.get(value, value) for value in values)
+    for node in walk(root):
+        done[node] = rebuilt = rebuild(node, done)
+        if isinstance(node, Load):
+            is_inside = TRUE
+            for index, size in zip(rebuilt.indices, node.buffer.shape, strict=True) if node in may_stray else ():
+                is_inside &= in_range(index, size)
+            place = flat[node.buffer], (rebuilt.offset,)
+            done[node] = Load(*place) if is_inside is TRUE else Probe(*place, is_inside)
+    return replace(root, done)
 
 
 def _merge_reduction_axes(node: Node) -> Reduction | None:

@@ -13,12 +13,13 @@ from compiler.ir.index import (
     Index,
     Quotient,
     from_terms,
+    interval,
     maximum,
     minimum,
     nonnegative,
     terms,
 )
-from compiler.ir.loops import Integers, Place, Read, Shuffle
+from compiler.ir.loops import AnyLane, Integers, Place, Read, Shuffle
 from compiler.ir.node import free_variables, substitute
 from compiler.ir.scalar import TRUE, Buffer, Expr, Lookup, Var, apply, at_most, cast, index_value
 
@@ -76,19 +77,24 @@ class Lanes:
             return Place(buffer, uniform, 1 if varying == 0 else self.width)
         return Place(buffer, uniform, self.width, self.value(varying))
 
-    def read(self, buffer: Buffer, offset: Index, may_stray: bool = False) -> Expr:
-        """The cheapest read of each active lane's element. One that `may_stray` stays inside the buffer regardless."""
+    def read(self, buffer: Buffer, offset: Index, is_inside: Expr = TRUE) -> Expr:
+        """The cheapest read of the element of each active lane where it `is_inside` the buffer."""
         uniform, varying = self._separate(offset)
-        pattern = None if varying in (0, self.lane) else self._pattern(varying)
-        if pattern is not None and (span := max(pattern) - min(pattern) + 1) <= 4 * self.width:
-            window, start = Lanes(max(2, 1 << (span - 1).bit_length())), uniform + min(pattern)
-            is_exact = span == window.width and self.mask is TRUE and not may_stray
-            nearby = window.read(buffer, start + window.lane, may_stray=not is_exact)
-            return Shuffle(nearby, nearby, tuple(step - min(pattern) for step in pattern))
-        mask = self.mask if varying != 0 else TRUE
-        if may_stray:
-            mask &= self.holds(offset) & self.holds(buffer.size - 1 - offset)
-        return Read(self.place(buffer, offset), mask)
+        if varying == 0:
+            return Read(Place(buffer, offset), AnyLane(is_inside & self.mask) if is_inside.lanes > 1 else is_inside)
+        mask = self.mask & is_inside
+        pattern = None if varying is self.lane else self._pattern(varying)
+        if pattern is None or (span := max(pattern) - min(pattern) + 1) > 4 * self.width:
+            return Read(self.place(buffer, offset), mask)
+        # The elements lie close together: read all that is between them, and pick them out.
+        window, picks = Lanes(max(2, 1 << (span - 1).bit_length())), tuple(step - min(pattern) for step in pattern)
+        start = uniform + min(pattern) + window.lane
+        if mask is TRUE:
+            wanted = Lanes.first(span, window.width).mask
+        else:
+            wanted = window.holds(start) & window.holds(buffer.size - 1 - start)
+        nearby = window.read(buffer, start, wanted)
+        return Shuffle(nearby, nearby, picks)
 
     def _separate(self, index: Index) -> tuple[Index, Index]:
         """The part that all lanes share, and the rest."""
@@ -112,7 +118,9 @@ class Lanes:
         if isinstance(atom, Division):
             operands = self.value(atom.dividend), self.value(atom.divisor)
             if nonnegative(atom.dividend) and nonnegative(atom.divisor):
-                unsigned = (cast(operand, DType.UINT64) for operand in operands)
+                # Only the narrower division has vector instructions to stand in for it.
+                is_small = max(interval(atom.dividend)[1], interval(atom.divisor)[1]) < _SMALL
+                unsigned = (cast(operand, DType.UINT32 if is_small else DType.UINT64) for operand in operands)
                 return cast(apply("div" if isinstance(atom, Quotient) else "rem", *unsigned), DType.INT64)
             return (floor_divide if isinstance(atom, Quotient) else floor_mod)(*operands)
         assert isinstance(atom, Lookup)

@@ -15,7 +15,7 @@ from compiler.ir.index import Axis, Index
 from compiler.ir.loops import AnyLane, Fail
 from compiler.ir.node import Node, rebuild, replace, walk
 from compiler.ir.reductions import Reduced, Reduction
-from compiler.ir.scalar import Checked, Expr, IndexValue, Load, Lookup, Nonnegative, as_index
+from compiler.ir.scalar import TRUE, Checked, Expr, IndexValue, Load, Lookup, Nonnegative, as_index
 from compiler.ir.shapes import position
 from compiler.ir.stages import Stage
 from compiler.schedule.builder import Builder
@@ -75,7 +75,8 @@ class Point:
     def _evaluate(self, node: Expr) -> Expr:
         match node:
             case Load(buffer=buffer):
-                return self.lanes.read(buffer, self.index(node.offset), may_stray=isinstance(node, Probe))
+                is_inside = self.known[node.is_inside] if isinstance(node, Probe) else TRUE
+                return self.lanes.read(buffer, self.index(node.offset), is_inside)
             case IndexValue(index=index):
                 return self.lanes.value(self.index(index))
             case Nonnegative(index=index):

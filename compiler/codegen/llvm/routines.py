@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from compiler.codegen.llvm.expressions import ExpressionPrinter
 from compiler.codegen.llvm.primitives import register_type
-from compiler.codegen.llvm.writer import I8, I64, POINTER, VOID, FunctionWriter, ModuleWriter, Value, integer
-from compiler.ir.loops import Assign, Call, Define, Fail, For, If, Kernel, Let, Routine, Statement, Write
+from compiler.codegen.llvm.writer import I8, I32, I64, POINTER, VOID, FunctionWriter, ModuleWriter, Value, integer
+from compiler.ir.loops import Assign, Call, Define, Fail, For, If, Kernel, Let, Prefetch, Routine, Statement, Write
 from compiler.machine import Machine
 from compiler.passes.memory import end_to_end
 
@@ -63,6 +63,9 @@ class RoutinePrinter:
                     printer.bind(symbol, printer.index(index))
                 case Write(place=place, value=value, mask=mask):
                     printer.write(place, value, mask)
+                case Prefetch(place=place):
+                    to_read, into_l1, as_data = (integer(code, I32) for code in (0, 3, 1))
+                    out.call("llvm.prefetch.p0", VOID, printer.address(place), to_read, into_l1, as_data)
                 case For(axis=axis, body=body):
                     with out.loop(printer.index(axis.extent)) as counter, printer.block():
                         printer.bind(axis, counter)

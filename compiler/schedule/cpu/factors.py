@@ -11,13 +11,15 @@ from compiler.ir.index import Axis, Index, ceil_div, minimum
 from compiler.ir.loops import Place
 from compiler.ir.node import find, free_variables, substitute
 from compiler.ir.scalar import Apply, Expr, Load, Lookup, below, const
-from compiler.ir.shapes import point, stride, volume
+from compiler.ir.shapes import point, position, stride, volume
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.analysis import reads_densely
-from compiler.schedule.cpu.loops import each_run, vectors
+from compiler.schedule.cpu.loops import each_point, each_run, vectors
 from compiler.schedule.cpu.tiles import Tile
 from compiler.schedule.cpu.transpose import transpose_square
 from compiler.schedule.vectoriser import Point
+
+_LARGEST_WINDOW = 128
 
 
 class LeftFactor:
@@ -38,11 +40,12 @@ class LeftFactor:
             corner = at.inner(dict.fromkeys(product.rows + product.depth, 0)).index(product.left.offset)
             strides = tuple(map(at.index, self._strides))
             return Place(product.left.buffer, corner + first * strides[0] + start * strides[1]), strides
+        depth_axes, left = _longest_runs(product.depth, product.left)
         with builder.loop(height, "row") as row:
             in_row = at.inner(point(product.rows, first + row))
-            for each, k in each_run(in_row, product.depth, start, depth, self._tile.width):
+            for each, k in each_run(in_row, depth_axes, start, depth, self._tile.width):
                 place = each.lanes.place(self._packed, row * self._block_depth + k)
-                builder.write(place, each.value(product.left), each.lanes.mask)
+                builder.write(place, each.value(left), each.lanes.mask)
         return Place(self._packed, 0), (self._block_depth, 1)
 
 
@@ -88,11 +91,26 @@ class RightFactor:
 
     def _pack(self, at: Point, base: Index, first: Index, count: Index, start: Index, depth: Index) -> None:
         product, tile, builder = self._product, self._tile, at.builder
-        with builder.loop(depth, "k") as k:
-            in_row = at.inner(point(product.depth, start + k))
-            for each, column in each_run(in_row, product.columns, first, count, tile.width):
-                place = each.lanes.place(self._packed, base + k * tile.columns + column)
-                builder.write(place, each.value(product.right), each.lanes.mask)
+        columns, right = _longest_runs(product.columns, product.right)
+        if (window := window_size(product)) == 1:
+            with builder.loop(depth, "k") as k:
+                for each, column in each_run(
+                    at.inner(point(product.depth, start + k)), columns, first, count, tile.width
+                ):
+                    place = each.lanes.place(self._packed, base + k * tile.columns + column)
+                    builder.write(place, each.value(right), each.lanes.mask)
+            return
+        # The masks of a convolution's padding depend on the place in the window, but not on the channel.
+        channel_axis, *window_axes = product.depth
+        for run, column in each_run(at, columns, first, count, tile.width):
+            for each in each_point(run, window_axes):
+                each.hoist([right], [channel_axis])
+                with builder.loop(depth // window, "channel") as channel:
+                    k = channel * window + each.index(position(window_axes))
+                    value = each.inner({channel_axis: start // window + channel}).value(right)
+                    builder.write(
+                        each.lanes.place(self._packed, base + k * tile.columns + column), value, each.lanes.mask
+                    )
 
     def _pack_transposed(self, at: Point, base: Index, first: Index, count: Index, start: Index, depth: Index) -> None:
         product, tile, builder = self._product, self._tile, at.builder
@@ -104,6 +122,22 @@ class RightFactor:
                 transpose_square(
                     along, product.right, product.columns, first + column, count - column, target, tile.columns
                 )
+
+
+def window_size(product: Contraction) -> int:
+    """The points of all depth axes but the first, if they are few. Blocks of the depth must not cut through them."""
+    size = volume(product.depth[1:])
+    return size if isinstance(size, int) and size <= _LARGEST_WINDOW else 1
+
+
+def _longest_runs(axes: Sequence[Axis], factor: Expr) -> tuple[Sequence[Axis], Expr]:
+    """The factor over fewer axes: the last ones are joined for as long as its loads run on through memory."""
+    for start in range(len(axes) - 1):
+        joined = Axis("joined", volume(axes[start:]))
+        rewritten = substitute(factor, point(axes[start:], joined))
+        if all(stride(load.offset, joined) in (0, 1) for load in find(rewritten, Load)):
+            return (*axes[:start], joined), rewritten
+    return axes, factor
 
 
 def _even_strides(factor: Expr, *groups: Sequence[Axis]) -> tuple[Index, ...] | None:

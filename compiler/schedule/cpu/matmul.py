@@ -15,7 +15,7 @@ from compiler.ir.shapes import point, unflatten, volume
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
 from compiler.schedule.builder import Builder
-from compiler.schedule.cpu.factors import LeftFactor, RightFactor
+from compiler.schedule.cpu.factors import LeftFactor, RightFactor, window_size
 from compiler.schedule.cpu.loops import each_run, share, wanted_tasks
 from compiler.schedule.cpu.tiles import Tile, tile_routine
 from compiler.schedule.vectoriser import Point
@@ -41,10 +41,11 @@ class _Matmul:
         self.tile = tile = Tile.of(product, machine)
         self.rows, self.columns, self.depth = map(volume, (product.rows, product.columns, product.depth))
 
-        deepest = machine.l1_bytes * 3 // 4 // (tile.rows * tile.dtype.bytes) // tile.width * tile.width
+        step = tile.width if (window := window_size(product)) == 1 else window
+        deepest = max(step, machine.l1_bytes * 3 // 4 // (tile.rows * tile.dtype.bytes) // step * step)
         self.depth_blocks = maximum(1, ceil_div(self.depth, deepest))
-        even = round_up(ceil_div(self.depth, self.depth_blocks), tile.width)
-        self.block_depth = max(even, tile.width) if isinstance(even, int) else deepest
+        even = round_up(ceil_div(self.depth, self.depth_blocks), step)
+        self.block_depth = max(even, step) if isinstance(even, int) else deepest
         panel_bytes = self.block_depth * tile.columns * tile.dtype.bytes
         self.block_panels = max(1, min(machine.l2_bytes // 2 // panel_bytes, _MAX_BLOCK_COLUMNS // tile.columns))
 

@@ -7,10 +7,10 @@ the cache. A costly value that two passes need, such as softmax's exponentials, 
 from collections.abc import Iterator, Sequence
 
 from compiler.ir.index import Axis
-from compiler.ir.loops import Shuffle
-from compiler.ir.node import Node, substitute, walk
+from compiler.ir.loops import Place, Prefetch, Shuffle
+from compiler.ir.node import Node, find, substitute, walk
 from compiler.ir.reductions import Reducer, Reduction
-from compiler.ir.scalar import Buffer, Expr, is_costly, select
+from compiler.ir.scalar import TRUE, Buffer, Expr, Load, Lookup, is_costly, select
 from compiler.ir.shapes import estimate, extents, point, position, volume
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
@@ -72,10 +72,24 @@ class _Row:
             builder.assign(state, [select(lanes.mask, new, old) for new, old in zip(updated, state, strict=True)])
             for value, buffer in to_keep.items():
                 builder.write(lanes.place(buffer, each.index(position(reduction.axes))), each.value(value), lanes.mask)
+            if not is_cheap and lanes.mask is TRUE:
+                self._prefetch(each, reduction)
         narrow: Sequence[Expr] = states[self.width]
         if len(widths) > 1:
             narrow = reducer.combine(narrow, _fold(builder, reducer, states[widths[0]], self.width))
         return _fold(builder, reducer, narrow, 1)
+
+    def _prefetch(self, at: Point, reduction: Reduction) -> None:
+        """A costly pass leaves memory idle, and so fetches for the cheap ones: this row's output, and the next row."""
+        first_lane = at.inner(dict(zip(at.axes, substitute(tuple(at.axes.values()), {at.lanes.lane: 0}), strict=True)))
+        length = volume(reduction.axes)
+        for load in self._own_nodes(reduction.elements):
+            if isinstance(load, Load) and not load.free.isdisjoint(self.at.axes) and not find(load, Lookup):
+                at.builder.emit(Prefetch(Place(load.buffer, first_lane.index(load.offset) + length)))
+        if volume(self.inner) == length and self.stage.axes[-len(self.inner) :] == self.inner:
+            start = first_lane.index(position(self.stage.axes[: -len(self.inner)]) * length + position(reduction.axes))
+            for output in self.stage.outputs:
+                at.builder.emit(Prefetch(Place(output, start)))
 
     def _worth_keeping(self, reduction: Reduction) -> Iterator[tuple[Expr, Buffer]]:
         """The costly parts of the reduction's elements that the output needs too, each with memory for a row of it."""
