@@ -32,8 +32,18 @@ class ValueInfo(BaseModel):
     shape: list[Size] | None = None
     dtype: str | None = None
     fields: list["ValueInfo"] | None = None
+    value: Size | None = Field(default=None, description="Of a scalar that is a size, and so has no buffer.")
     weight: bool = False
     shard: Shard | None = Field(default=None, description="Absent where each device holds the whole.")
+
+    @property
+    def has_buffer(self) -> bool:
+        return self.kind == "tensor" or (self.kind == "scalar" and self.value is None)
+
+    @property
+    def sizes(self) -> list[Size]:
+        """The sizes that an argument states, and that symbols take their values from."""
+        return (self.shape or []) if self.value is None else [self.value]
 
     def leaves(self) -> list["ValueInfo"]:
         """The value itself, or all that is in it if it is a tuple."""
@@ -61,8 +71,8 @@ class KernelInfo(BaseModel):
 class NativeInfo(BaseModel):
     """How to call a function in `model.so`; `model.h` says the same in C.
 
-    Each rank's table of pointers holds the parameters and then the results, with tuples flattened and shapes left
-    out; then the content of `weights.safetensors`; then the memory that the work on weights fills.
+    Each rank's table of pointers holds the parameters and then the results, with tuples flattened and all that has
+    no buffer left out; then the content of `weights.safetensors`; then the memory that the work on weights fills.
     """
 
     prefix: str = Field(description="The entry points are `<prefix>_prepare` and `<prefix>_run`.")

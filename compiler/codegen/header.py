@@ -14,6 +14,7 @@ _OPENING = """\
  *
  * Tensors are dense and row-major; half types are passed as their bits. Results must not overlap anything else.
  * The caller answers for the sizes: each buffer must hold the shape that its comment gives.
+ * An int64 scalar is a size, and is passed in `sizes`. Any other scalar is passed by its address.
  * A function on a mesh takes an array of `buffers`, one for each rank, that point at the rank's own shards. */
 #ifndef SHARDFORGE_MODEL_H
 #define SHARDFORGE_MODEL_H
@@ -89,13 +90,15 @@ def _function(info: FunctionInfo, mesh: Mesh | None) -> Iterator[str]:
 
 
 def _buffers(values: Sequence[ValueInfo]) -> list[ValueInfo]:
-    return [leaf for value in values for leaf in value.leaves() if leaf.kind != "shape"]
+    return [leaf for value in values for leaf in value.leaves() if leaf.has_buffer]
 
 
 def _extent(value: ValueInfo, symbols: Mapping[str, str]) -> str:
     def text(shape: Sequence[Size] | None) -> str:
         return re.sub(r"\w+", lambda name: symbols.get(name[0], name[0]), f"[{', '.join(map(str, shape or ()))}]")
 
+    if value.kind == "scalar":
+        return "one value"
     if value.shard:
         return f"{text(value.shard.shape)} from {text(value.shard.offset)} of {text(value.shape)}"
     return text(value.shape)

@@ -75,6 +75,8 @@ def _value(port: Port, shards: Iterator[Buffer], program: Program, is_weight: bo
     info = ValueInfo(name=port.name, kind=port.kind, weight=is_weight)
     if port.kind == "tuple":
         info.fields = [_value(field, shards, program, is_weight) for field in port.fields]
+    elif port.buffer is None and port.kind == "scalar":
+        info.shape, info.dtype, info.value = [], "int64", _size(port.sizes[0])
     elif port.buffer is None:
         info.shape, info.dtype = _sizes(port.sizes), "int64"
     else:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ from compiler.ir.shapes import Shape, shape_text
 from compiler.ir.stages import Origin, Require, Step
 from compiler.ops.layout import identity
 from compiler.ops.registry import Op
-from compiler.ops.tensor import compute, name_stages, require
+from compiler.ops.tensor import Check, compute, name_stages, require
 
 MAX_RANK = 16
 MAX_ELEMENTS = 2**56
@@ -32,8 +32,10 @@ class FunctionBuilder:
         self._numbers = itertools.count()
         self._operations: list[Operation] = []
         self._constants: dict[Buffer, NDArray[Any]] = {}
+        self._buffers_of_arrays: dict[int, Buffer] = {}
         self._names: dict[str, Buffer] = {}
         self._placements: dict[Buffer, Placement] = {}
+        self._unlifted: set[Buffer] = set()
 
     def new_buffer(self, shape: Shape, dtype: DType) -> Buffer:
         check_shape(shape)
@@ -66,21 +68,35 @@ class FunctionBuilder:
         if body:
             self._operations.append(Operation(name, arguments, tuple(operands), results, (*checks, *body), location))
 
+    def require(
+        self, name: str, arguments: Mapping[str, Attribute], checks: Iterable[Check], location: Location | None
+    ) -> None:
+        """Append an op that only checks sizes."""
+        steps = [Require((Origin(name, location),), (), check.condition, check.message) for check in checks]
+        self.add(name, arguments, (), steps, location)
+
     def constant(self, array: NDArray[Any], location: Location | None) -> Buffer:
         """A scalar becomes part of the code. Anything larger ships with the artifact, as a weight."""
         dtype = DType(array.dtype.name)
         if array.ndim == 0:
             scalar: Buffer = self.apply("const", _scalar, {"value": array.item(), "dtype": dtype}, location)
             return scalar
-        buffer = self.new_buffer(array.shape, dtype)
-        self._constants[buffer] = array
-        return buffer
+        if id(array) not in self._buffers_of_arrays:
+            self._buffers_of_arrays[id(array)] = buffer = self.new_buffer(array.shape, dtype)
+            self._constants[buffer] = array
+        return self._buffers_of_arrays[id(array)]
 
     def annotate(self, value: Buffer, placement: Placement, location: Location | None) -> Buffer:
         """The same elements, as a new value with a fixed placement."""
         annotated: Buffer = self.apply("dist.annotate_sharding", identity, {"x": value}, location)
         self.place(annotated, placement)
         return annotated
+
+    def stop_lifting(self, value: Buffer, location: Location | None) -> Buffer:
+        """The same elements, as a new value from which nothing is computed ahead of the call."""
+        stop: Buffer = self.apply("builtin.stop_lift_params", identity, {"x": value}, location)
+        self._unlifted.add(stop)
+        return stop
 
     def place(self, value: Buffer, placement: Placement) -> None:
         self._placements[value] = placement
@@ -104,6 +120,7 @@ class FunctionBuilder:
             names=self._names,
             location=self.location,
             placements=self._placements,
+            unlifted=frozenset(self._unlifted),
         )
 
     def _new_name(self) -> str:

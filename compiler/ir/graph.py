@@ -20,7 +20,10 @@ from compiler.ir.stages import Step
 
 @dataclass(frozen=True)
 class Port:
-    """A parameter or a result, as the caller sees it. Tuples exist only here: the body uses their leaves."""
+    """A parameter or a result, as the caller sees it. Tuples exist only here: the body uses their leaves.
+
+    A scalar is a size, which is then the only one of `sizes`, or else has a buffer without dimensions.
+    """
 
     name: str
     kind: Literal["tensor", "shape", "scalar", "tuple"]
@@ -69,6 +72,8 @@ class Function:
     location: Location | None
     placements: Mapping[Buffer, Placement] = field(default_factory=dict)
     """The annotated values at first, and every value after propagation."""
+    unlifted: frozenset[Buffer] = frozenset()
+    """Values that each call computes, with all that follows from them, even if they depend on weights alone."""
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:

@@ -121,6 +121,8 @@ class Program:
     steps: tuple[Step, ...]
     blocks: Mapping[Buffer, Block] = field(default_factory=dict)
     """The inputs and outputs that are shards, and not whole."""
+    unlifted: frozenset[Buffer] = frozenset()
+    """Buffers that must not move into the setup."""
     setup: tuple[Step, ...] = ()
     """Work on weights alone, done once ahead of `steps`."""
     unfused: Mapping[Buffer, str] = field(default_factory=dict)

@@ -25,6 +25,7 @@ def lift_weight_work(program: Program) -> Program:
             isinstance(step, Stage | Nest | Require)
             and step.free <= known_sizes
             and all(map(sources.__contains__, step.inputs))
+            and program.unlifted.isdisjoint(step.outputs)
         )
         if is_early:
             early.append(step)

@@ -28,6 +28,7 @@ def partition(function: Function, meshes: Sequence[Mesh]) -> Program:
     if function.mesh is None:
         steps += [step for operation in function.operations for step in operation.body]
         local = {value: value for value in function.inputs + returned}
+        unlifted = function.unlifted
     else:
         splits, homes = _plan_splits(function, meshes[function.mesh])
         # Every device sees the whole file of constants, and takes its block from there.
@@ -39,6 +40,7 @@ def partition(function: Function, meshes: Sequence[Mesh]) -> Program:
             _Localiser(operation, splits[operation], shards, steps).run()
         local = {value: shards.at_home(value, at_exit) for value in function.inputs + returned}
         blocks = {local[value]: block_of(value.shape, homes[value]) for value in local if any(homes[value])}
+        unlifted = frozenset(map(shards.first, function.unlifted))
 
     inputs = tuple(local[value] for value in function.inputs)
     outputs: dict[Buffer, None] = {}
@@ -50,7 +52,7 @@ def partition(function: Function, meshes: Sequence[Mesh]) -> Program:
             blocks |= {output: blocks[shard]} if shard in blocks else {}
         outputs[output] = None
     weights = frozenset(local[value] for value in function.weights)
-    return Program(function.name, function.symbols, inputs, weights, tuple(outputs), tuple(steps), blocks)
+    return Program(function.name, function.symbols, inputs, weights, tuple(outputs), tuple(steps), blocks, unlifted)
 
 
 def _plan_splits(function: Function, mesh: Mesh) -> tuple[dict[Operation, dict[Factor, Split]], dict[Buffer, Layout]]:

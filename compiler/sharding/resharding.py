@@ -22,6 +22,10 @@ class Shards:
         held[layout] = Buffer(name, local_shape(value.shape, layout), value.dtype)
         return held[layout]
 
+    def first(self, value: Buffer) -> Buffer:
+        """The shard that the value's own op writes."""
+        return next(iter(self._held[value].values()))
+
     def at_home(self, value: Buffer, origin: Origin) -> Buffer:
         return self.get(value, self._homes[value], origin)
 

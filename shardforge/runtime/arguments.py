@@ -12,7 +12,7 @@ from shardforge.runtime.arrays import Array, numpy_dtype
 from shardforge.runtime.sizes import evaluate
 
 Leaf: TypeAlias = Array | tuple[int, ...]
-"""A tensor, or the value of a shape parameter."""
+"""A tensor, or the sizes in a shape. A scalar is one or the other."""
 
 _LARGEST_SIZE = 2**56
 
@@ -43,6 +43,8 @@ def leaves(param: ValueInfo, value: object) -> Iterator[tuple[str, Leaf]]:
             yield from leaves(field, item)
     elif param.kind == "shape":
         yield param.name, _shape(param, value)
+    elif param.kind == "scalar":
+        yield param.name, _scalar(param, value)
     else:
         yield param.name, _tensor(param, value)
 
@@ -55,6 +57,25 @@ def _shape(param: ValueInfo, value: object) -> tuple[int, ...]:
     if not all(0 <= size <= _LARGEST_SIZE for size in sizes):
         raise ValueError(f"{param.name} must hold sizes from 0 to 2**56, not {sizes}")
     return sizes
+
+
+def _scalar(param: ValueInfo, value: object) -> Leaf:
+    dtype = numpy_dtype(param.dtype)
+    number = value.item() if isinstance(value, np.ndarray | np.generic) and value.ndim == 0 else value
+    noun = {"b": "a bool", "i": "an int", "u": "an int"}.get(dtype.kind, "a float")
+    allowed = {"a bool": (bool,), "an int": (int,), "a float": (int, float)}[noun]
+    if not isinstance(number, allowed) or (isinstance(number, bool) and dtype.kind != "b"):
+        raise TypeError(f"{param.name} must be {noun}, not {type(number).__name__}")
+    assert isinstance(number, int | float)
+    if param.value is not None:
+        if not 0 <= number <= _LARGEST_SIZE:
+            raise ValueError(f"{param.name} is a size, so it must be from 0 to 2**56, not {number}")
+        return (int(number),)
+    try:
+        with np.errstate(over="ignore"):
+            return np.array(number if noun != "a float" else float(number), dtype)
+    except OverflowError:
+        raise ValueError(f"{param.name} must fit in {param.dtype}, and {number} does not") from None
 
 
 def _tensor(param: ValueInfo, value: object) -> Array:
@@ -85,16 +106,18 @@ def solve_symbols(params: Mapping[str, ValueInfo], shapes: Mapping[str, tuple[in
     symbols: dict[str, int] = {}
     sources: dict[str, str] = {}
     for name, shape in shapes.items():
-        if len(declared := params[name].shape or []) != len(shape):
+        if len(declared := params[name].sizes) != len(shape):
             raise ValueError(f"{name} must have shape {_text(declared)}, not {shape}")
         for size, actual in zip(declared, shape, strict=True):
             if isinstance(size, str) and size.isidentifier() and size not in symbols:
                 symbols[size], sources[size] = actual, name
     for name, shape in shapes.items():
-        declared = params[name].shape or []
+        declared = params[name].sizes
         if any(_differs(size, actual, symbols) for size, actual in zip(declared, shape, strict=True)):
             used = [symbol for symbol in symbols if any(symbol in re.findall(r"\w+", str(size)) for size in declared)]
             where = "".join(f"; {symbol} is {symbols[symbol]}, from {sources[symbol]}" for symbol in used)
+            if params[name].value is not None:
+                raise ValueError(f"{name} must be {declared[0]}, not {shape[0]}{where}")
             raise ValueError(f"{name} must have shape {_text(declared)}, not {shape}{where}")
     return symbols
 

@@ -50,7 +50,7 @@ class Entry:
             _PREPARED: ValueInfo(name="", kind="tensor", shape=[info.native.prepared_bytes], dtype="uint8")
         }
         passed = self.params | self.results
-        self._slots = [*(name for name, value in passed.items() if value.kind != "shape"), _CONSTANTS, _PREPARED]
+        self._slots = [*(name for name, value in passed.items() if value.has_buffer), _CONSTANTS, _PREPARED]
         self.sizing = functools.lru_cache(256)(functools.partial(_sizing, info, passed | self._prepared, self.ranks))
 
     def _allocate(self, values: Mapping[str, ValueInfo], sizing: Sizing) -> dict[str, list[Array]]:
@@ -58,7 +58,7 @@ class Entry:
         return {
             name: [self.memory.allocate(shape, numpy_dtype(value.dtype)) for shape in sizing.local_shapes[name]]
             for name, value in values.items()
-            if value.kind != "shape"
+            if value.has_buffer
         }
 
     def prepare(self, sizing: Sizing, weights: Shards) -> Shards:
@@ -90,12 +90,12 @@ def _sizing(info: FunctionInfo, values: Mapping[str, ValueInfo], ranks: Ranks, g
     for name, value in values.items():
         with contextlib.suppress(KeyError):
             local = [
-                evaluate_shape(value.shard.shape if value.shard else value.shape, each)
+                evaluate_shape(value.shard.shape if value.shard else value.sizes, each)
                 for each in ranks.symbols(symbols)
             ]
             blocks[name] = ranks.blocks(value, symbols)
             local_shapes[name] = [tuple(max(0, size) for size in shape) for shape in local]
-            shapes[name] = evaluate_shape(value.shape, ranks.symbols(symbols)[0])
+            shapes[name] = evaluate_shape(value.sizes, ranks.symbols(symbols)[0])
     with contextlib.suppress(KeyError):
         if max(evaluate(info.workspace_bytes, each) for each in ranks.symbols(symbols)) > _MOST_BYTES:
             raise MemoryError(f"the workspace cannot be allocated with {symbols}")

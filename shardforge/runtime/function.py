@@ -132,4 +132,10 @@ class Function:
 
 
 def _nest(results: Sequence[ValueInfo], flat: Iterator[Leaf]) -> tuple[Any, ...]:
-    return tuple([next(flat) if result.fields is None else _nest(result.fields, flat) for result in results])
+    return tuple([_result(each, next(flat)) if each.fields is None else _nest(each.fields, flat) for each in results])
+
+
+def _result(info: ValueInfo, leaf: Leaf) -> Any:
+    if info.kind != "scalar":
+        return leaf
+    return leaf[0] if isinstance(leaf, tuple) else leaf.item()

@@ -6,14 +6,18 @@ import fnmatch
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from api_schemas.manifest import POSITION
 from api_schemas.options import CompileOptions
 from compiler.errors import UserError
 from compiler.frontend.builder import FunctionBuilder, check_shape
+from compiler.frontend.tvmscript.definitions import parameter_types
 from compiler.frontend.tvmscript.relax import RelaxReader
-from compiler.frontend.tvmscript.relax_builtins import as_type
 from compiler.frontend.tvmscript.values import (
     POISON,
+    ScalarType,
+    ScalarValue,
     ShapeType,
     ShapeValue,
     TensorType,
@@ -22,8 +26,9 @@ from compiler.frontend.tvmscript.values import (
     describe,
     is_poisoned,
 )
+from compiler.ir.dtypes import DType
 from compiler.ir.graph import Function, Port
-from compiler.ir.index import Index, Symbol
+from compiler.ir.index import Index, Symbol, Symbolic
 from compiler.ir.node import find, substitute
 from compiler.ir.scalar import Buffer
 from compiler.ir.shapes import Shape, shape_text
@@ -53,27 +58,8 @@ def read_entry(reader: RelaxReader, function: ast.FunctionDef, options: CompileO
         if len(ports) == len(function.args.args) and not is_poisoned(result):
             ports = _mark_weights(ports, reader.attributes.get("num_input", len(ports)), options.weights)
             symbols = find(tuple((leaf.buffer, leaf.sizes) for port in ports for leaf in port.leaves()), Symbol)
-            return reader.builder.finish(symbols, ports, _result_port("result", result))
+            return reader.builder.finish(symbols, ports, _result_port(reader, "result", result))
     return None
-
-
-def parameter_types(reader: RelaxReader, function: ast.FunctionDef) -> dict[str, Type]:
-    """The type of each parameter that has a valid one."""
-    arguments = function.args
-    with reader.at(function):
-        names = [parameter.arg for parameter in arguments.args]
-        if arguments.posonlyargs or arguments.vararg or arguments.kwonlyargs or arguments.kwarg or arguments.defaults:
-            raise UserError(f"{function.name} must have plain parameters", "leave out defaults, * and **")
-        if len(set(names)) < len(names):
-            raise UserError(f"{function.name} has two parameters of one name", "rename one")
-    types = {}
-    for parameter in arguments.args:
-        with reader.at(parameter):
-            if parameter.annotation is None:
-                raise UserError(f"{parameter.arg} has no type", f'write {parameter.arg}: R.Tensor((4, 8), "float32")')
-            if (stated := reader.evaluate(parameter.annotation)) is not POISON:
-                types[parameter.arg] = as_type(stated)
-    return types
 
 
 def _stated_sizes(declared: Type) -> Iterator[Index | None]:
@@ -81,6 +67,8 @@ def _stated_sizes(declared: Type) -> Iterator[Index | None]:
         yield from itertools.chain.from_iterable(map(_stated_sizes, declared.fields))
     elif isinstance(declared, TensorType | ShapeType):
         yield from declared.shape or ()
+    elif isinstance(declared, ScalarType):
+        yield declared.value
 
 
 def _own_symbols(
@@ -118,6 +106,10 @@ class _Parameters:
                 )
             case ShapeType():
                 return Port(name, "shape", sizes=self._shape(name, declared, pin))
+            case ScalarType(dtype=dtype, value=size) if pin is None:
+                if size is None and dtype is not DType.INT64:
+                    return Port(name, "scalar", self.builder.new_buffer((), dtype))
+                return Port(name, "scalar", sizes=self._shape(name, ShapeType((size,)), None))
             case TensorType(dtype=dtype, placement=placement) if dtype:
                 buffer = self.builder.new_buffer(self._shape(name, declared, pin), dtype)
                 if placement:
@@ -127,7 +119,7 @@ class _Parameters:
                 raise UserError(f"the dtype of {name} is not stated", 'add it, as in R.Tensor((4, 8), "float32")')
         raise UserError(
             f"{name} cannot be {describe(declared)}" + (" and have a pinned shape" if pin else ""),
-            "a parameter is a tensor, a shape, or a tuple of these",
+            "a parameter is a tensor, a shape, a scalar, or a tuple of these",
         )
 
     def _shape(self, name: str, declared: TensorType | ShapeType, pin: Shape | None) -> Shape:
@@ -154,6 +146,8 @@ class _Parameters:
 def _value_of(port: Port) -> object:
     if port.kind == "tuple":
         return tuple(map(_value_of, port.fields))
+    if port.kind == "scalar":
+        return ScalarValue(port.buffer) if port.buffer else port.sizes[0]
     return port.buffer or ShapeValue(port.sizes)
 
 
@@ -169,12 +163,20 @@ def _mark_weights(ports: Sequence[Port], input_count: object, patterns: Sequence
     ]
 
 
-def _result_port(name: str, value: object) -> Port:
+def _result_port(reader: RelaxReader, name: str, value: object) -> Port:
     match value:
         case Buffer():
             return Port(name, "tensor", value)
         case ShapeValue(sizes=sizes):
             return Port(name, "shape", sizes=sizes)
+        case ScalarValue(buffer=buffer):
+            return Port(name, "scalar", buffer)
+        case bool() | float():
+            return Port(name, "scalar", reader.builder.constant(np.array(value), reader.location))
+        case int() | Symbolic():
+            return Port(name, "scalar", sizes=(value,))
         case tuple():
-            return Port(name, "tuple", fields=tuple(_result_port(f"{name}.{i}", each) for i, each in enumerate(value)))
-    raise UserError(f"a function cannot return {describe(value)}", "return a tensor, a shape, or a tuple of these")
+            fields = (_result_port(reader, f"{name}.{position}", each) for position, each in enumerate(value))
+            return Port(name, "tuple", fields=tuple(fields))
+    hint = "return a tensor, a shape, a scalar, or a tuple of these"
+    raise UserError(f"a function cannot return {describe(value)}", hint)

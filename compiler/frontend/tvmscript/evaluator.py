@@ -15,6 +15,7 @@ from compiler.frontend.tvmscript.report import Report
 from compiler.frontend.tvmscript.source import Source
 from compiler.frontend.tvmscript.values import (
     POISON,
+    ConstantTable,
     Dotted,
     Helper,
     ModuleValue,
@@ -100,7 +101,9 @@ class Evaluator:
             case ast.Slice(lower=lower, upper=upper, step=step):
                 return self._strict(slice, *(part and self.evaluate(part) for part in (lower, upper, step)))
             case ast.Subscript(value=owner, slice=key):
-                return self._strict(self.item, self.evaluate(owner), self.evaluate(key))
+                # The owner is not searched for poison: a long tuple would be, once for each of its items.
+                whole, position = self.evaluate(owner), self.evaluate(key)
+                return POISON if whole is POISON or is_poisoned(position) else self.item(whole, position)
             case ast.UnaryOp(op=op, operand=operand):
                 return self._strict(self.operate, type(op), self.evaluate(operand))
             case ast.BinOp(left=left, op=op, right=right) | ast.Compare(left=left, ops=[op], comparators=[right]):
@@ -113,13 +116,16 @@ class Evaluator:
             case ast.Lambda():
                 return Helper(node, self.scope)
             case ast.Call(func=function, args=args, keywords=keywords) if all(keyword.arg for keyword in keywords):
-                callee = self.evaluate(function)
-                given = self._sequence(args), {str(keyword.arg): self.evaluate(keyword.value) for keyword in keywords}
-                return POISON if callee is POISON else self._strict(self.resolve(callee), *given)
+                return self.call(self.evaluate(function), args, keywords)
         raise UserError(
             f"this kind of expression ({type(node).__name__}) is not part of TVMScript",
             "a module is read, never run: write the value out",
         )
+
+    def evaluate_arguments(
+        self, args: Iterable[ast.expr], keywords: Iterable[ast.keyword]
+    ) -> tuple[tuple[object, ...], dict[str, object]]:
+        return self._sequence(args), {str(keyword.arg): self.evaluate(keyword.value) for keyword in keywords}
 
     def _sequence(self, nodes: Iterable[ast.expr]) -> tuple[object, ...]:
         values: list[object] = []
@@ -150,6 +156,8 @@ class Evaluator:
     def look_up(self, name: str) -> object:
         if name not in self.scope:
             hint = suggestion(name, self.scope) or "a name must be a parameter, or be assigned on an earlier line"
+            if name == "metadata":
+                hint = "print the module with its constants: mod.script(show_meta=True)"
             raise UserError(f"{name!r} is not defined", hint)
         value = self.scope[name]
         return self.symbol(value.name) if isinstance(value, SymbolName) else value
@@ -169,6 +177,7 @@ class Evaluator:
 
     def item(self, owner: object, key: object) -> object:
         items = owner.sizes if isinstance(owner, ShapeValue) else owner
+        items = owner.constants if isinstance(owner, ConstantTable) else items
         if isinstance(items, tuple | dict) and isinstance(key, int | str | slice):
             try:
                 return items[key]  # type: ignore[index]
@@ -192,6 +201,10 @@ class Evaluator:
             return _bounded(_ARITHMETIC[op](*operands))
         except ArithmeticError:
             raise UserError("this number is too large", "integers must fit in 64 bits") from None
+
+    def call(self, callee: object, args: Sequence[ast.expr], keywords: Sequence[ast.keyword]) -> object:
+        given = self.evaluate_arguments(args, keywords)
+        return POISON if callee is POISON else self._strict(self.resolve(callee), *given)
 
     def resolve(self, callee: object) -> Callable[[Sequence[object], Mapping[str, object]], object]:
         """What calling `callee` does. It is asked even if an argument is poison, so every unknown name is reported."""

@@ -1,12 +1,27 @@
 """Compares values with the types that a module states for them."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Mapping
 
-from compiler.errors import UserError
-from compiler.frontend.tvmscript.values import AnyType, ShapeType, ShapeValue, TensorType, TupleType, Type, describe
-from compiler.ir.index import Index
+from compiler.errors import Location, UserError
+from compiler.frontend.builder import FunctionBuilder
+from compiler.frontend.tvmscript.values import (
+    AnyType,
+    ScalarType,
+    ScalarValue,
+    ShapeType,
+    ShapeValue,
+    TensorType,
+    TupleType,
+    Type,
+    describe,
+)
+from compiler.ir.dtypes import DType
+from compiler.ir.index import Index, Symbol, Symbolic
+from compiler.ir.node import substitute
 from compiler.ir.placement import Placement
-from compiler.ir.scalar import Buffer
+from compiler.ir.scalar import Buffer, Expr, same
+from compiler.ops.tensor import compute, require
 
 
 def paired_sizes(declared: Type, value: object) -> Iterator[tuple[Index, Index]]:
@@ -25,7 +40,47 @@ def paired_sizes(declared: Type, value: object) -> Iterator[tuple[Index, Index]]
                     (size, actual) for size, actual in zip(stated or (), sizes, strict=False) if size is not None
                 )
                 return
+        case ScalarType(dtype=dtype, value=None), ScalarValue(buffer=buffer) if buffer.dtype is dtype:
+            return
+        case ScalarType(dtype=dtype, value=size), int() | Symbolic() if dtype.is_integer:
+            yield from () if size is None else [(size, value)]
+            return
+        case (ScalarType(dtype=DType.BOOL), bool() | Expr()):
+            return
+        case ScalarType(dtype=dtype), int() | float() if dtype.is_float:
+            return
     raise mismatch(declared, value)
+
+
+def cast_to(
+    builder: FunctionBuilder, declared: Type, value: object, solution: Mapping[Symbol, Index], location: Location | None
+) -> object:
+    """The value with the sizes that the type states. That it has them is checked at the call, unless it is proved."""
+    if isinstance(declared, TupleType) and isinstance(value, tuple):
+        pairs = zip(declared.fields, value, strict=True)
+        return tuple(cast_to(builder, field, item, solution, location) for field, item in pairs)
+    if isinstance(declared, TensorType | ShapeType):
+        declared = dataclasses.replace(declared, shape=substitute(declared.shape, solution))
+    elif isinstance(declared, ScalarType):
+        declared = dataclasses.replace(declared, value=substitute(declared.value, solution))
+    error = mismatch(declared, value)
+    checks = [
+        check
+        for size, actual in paired_sizes(declared, value)
+        for check in require(same(size, actual), error.message, error.hint)
+    ]
+    if checks and isinstance(declared, TensorType) and isinstance(value, Buffer):
+        sizes = zip(declared.shape or (), value.shape, strict=True)
+        shape = tuple(actual if size is None else size for size, actual in sizes)
+        arguments = {"value": value, "ty": TensorType(shape, value.dtype)}
+        value = builder.apply(
+            "match_cast", lambda value, ty: compute(shape, value.__getitem__, checks), arguments, location
+        )
+    elif checks:
+        builder.require("match_cast", {"value": value, "ty": declared}, checks, location)
+    if isinstance(declared, TensorType) and declared.placement and isinstance(value, Buffer):
+        return builder.annotate(value, declared.placement, location)
+    return value
 
 
 def mismatch(declared: Type, value: object) -> UserError:

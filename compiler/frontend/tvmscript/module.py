@@ -11,18 +11,22 @@ from api_schemas.options import CompileOptions
 from compiler.errors import UserError, suggestion
 from compiler.frontend.builder import FunctionBuilder
 from compiler.frontend.tvmscript.arguments import convert
+from compiler.frontend.tvmscript.calls import CallStack, fragments
+from compiler.frontend.tvmscript.constants import CONSTANTS
+from compiler.frontend.tvmscript.definitions import read_decorator, read_definition
 from compiler.frontend.tvmscript.entry import read_entry
 from compiler.frontend.tvmscript.evaluator import Builtins, Evaluator
 from compiler.frontend.tvmscript.literals import LITERALS
+from compiler.frontend.tvmscript.metadata import read_metadata
 from compiler.frontend.tvmscript.relax import RelaxReader
 from compiler.frontend.tvmscript.report import Report
 from compiler.frontend.tvmscript.source import Source
 from compiler.frontend.tvmscript.tir import read_kernel_entry
-from compiler.frontend.tvmscript.values import POISON, Dotted, FunctionValue, Helper, ModuleValue, SymbolName
+from compiler.frontend.tvmscript.values import ConstantTable, Dotted, FunctionValue, Helper, ModuleValue, SymbolName
 from compiler.ir.graph import Function, Module
 
-_KNOWN_NAMES = {name: Dotted.of(name) for name in ("I", "R", "T", "tvm", "relax", "topi", "TypeVar", "float")}
-_TOP_LEVEL = Builtins(LITERALS)
+_KNOWN_NAMES = {name: Dotted.of(name) for name in ("I", "R", "T", "tvm", "relax", "topi", "np", "TypeVar", "float")}
+_TOP_LEVEL = Builtins(LITERALS | CONSTANTS)
 
 
 def parse(content: str | bytes, meshes: Sequence[Mesh], options: CompileOptions) -> Module:
@@ -30,11 +34,8 @@ def parse(content: str | bytes, meshes: Sequence[Mesh], options: CompileOptions)
     reader = ModuleReader(Source(content))
     reader.read_block(reader.source.statements)
     meshes = (*meshes, *reader.meshes[len(meshes) :])
-    functions = [
-        _read_public(reader, each, meshes, options)
-        for each in reader.functions.values()
-        if isinstance(each, FunctionValue) and not each.is_private
-    ]
+    calls = CallStack()
+    functions = [_read_public(reader, each, meshes, options, calls) for each in reader.entry_points()]
     reader.report.raise_errors()
     if not functions:
         place = reader.source.location((reader.source.statements or [ast.Pass()])[-1])
@@ -45,12 +46,12 @@ def parse(content: str | bytes, meshes: Sequence[Mesh], options: CompileOptions)
 
 
 def _read_public(
-    outer: Evaluator, function: FunctionValue, meshes: Sequence[Mesh], options: CompileOptions
+    outer: Evaluator, function: FunctionValue, meshes: Sequence[Mesh], options: CompileOptions, calls: CallStack
 ) -> Function | None:
     builder = FunctionBuilder(function.tree.name, outer.source.location(function.tree))
     if function.is_kernel:
         return read_kernel_entry(outer, function, builder, options)
-    return read_entry(RelaxReader(outer, meshes, builder), function.tree, options)
+    return read_entry(RelaxReader(outer, meshes, builder, calls), function.tree, options)
 
 
 def _check_option_names(options: CompileOptions, functions: Sequence[Function]) -> None:
@@ -70,6 +71,11 @@ class ModuleReader(Evaluator):
         self.meshes: tuple[Mesh, ...] = ()
         self.functions: dict[str, FunctionValue | Helper] = {}
         self._class_name: str | None = None
+
+    def entry_points(self) -> list[FunctionValue]:
+        defined = [each for each in self.functions.values() if isinstance(each, FunctionValue)]
+        only_called = fragments(each.tree for each in defined if not each.is_kernel)
+        return [each for each in defined if not each.is_private and each.tree.name not in only_called]
 
     def read_block(self, statements: Sequence[ast.stmt]) -> None:
         for statement in statements:
@@ -107,33 +113,16 @@ class ModuleReader(Evaluator):
             raise UserError(f"there are two modules, {self._class_name} and {tree.name}", "send one at a time")
         self._class_name = tree.name
         self.scope[tree.name] = ModuleValue(self.functions)
-        self._decorator(tree, "I.ir_module")
+        read_decorator(self, tree, "I.ir_module")
         self.read_block(tree.body)
 
     def _read_function(self, tree: ast.FunctionDef) -> None:
         if tree.name in self.functions:
             raise UserError(f"there are two functions named {tree.name}", "rename one")
-        if not tree.decorator_list:
-            self.functions[tree.name] = self.scope[tree.name] = Helper(tree, self.scope)
-        elif decorator := self._decorator(tree, "R.function", "T.prim_func"):
-            name, flags = decorator
-            self.functions[tree.name] = FunctionValue(
-                tree, name == "T.prim_func", bool(flags.get("private")), self.scope
-            )
-
-    def _decorator(
-        self, tree: ast.ClassDef | ast.FunctionDef, *expected: str
-    ) -> tuple[str, dict[str | None, object]] | None:
-        """The name and the keyword arguments of the one decorator, or None if a fault in it was reported."""
-        if len(tree.decorator_list) != 1:
-            raise UserError(f"{tree.name} needs exactly one decorator", f"put @{expected[0]} above it")
-        decorator = tree.decorator_list[0]
-        name, keywords = (decorator.func, decorator.keywords) if isinstance(decorator, ast.Call) else (decorator, [])
-        if (found := self.evaluate(name)) is POISON:
-            return None
-        if not isinstance(found, Dotted) or found.path not in expected:
-            raise UserError(f"@{ast.unparse(name)} is not supported", f"use @{expected[0]}", self.source.location(name))
-        return found.path, {keyword.arg: self.evaluate(keyword.value) for keyword in keywords}
+        if function := read_definition(self, tree):
+            self.functions[tree.name] = function
+            if isinstance(function, Helper) or self._class_name is None:
+                self.scope[tree.name] = function
 
 
 @_TOP_LEVEL.define("TypeVar")
@@ -141,6 +130,11 @@ def _type_variable(_: ModuleReader, name: str, **__: object) -> SymbolName:
     if not name.isidentifier():
         raise UserError(f"{name!r} cannot name a symbol", "use letters, digits and underscores")
     return SymbolName(name)
+
+
+@_TOP_LEVEL.define("tvm.ir.load_json")
+def _load_json(_: ModuleReader, json_str: str) -> dict[str, ConstantTable]:
+    return read_metadata(json_str)
 
 
 @_TOP_LEVEL.define("I.module_attrs", "I.vdevice")

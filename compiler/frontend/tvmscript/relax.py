@@ -3,20 +3,39 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from api_schemas.mesh import Mesh
-from compiler.errors import UserError
+from compiler.errors import Location, UserError
 from compiler.frontend.builder import FunctionBuilder
 from compiler.frontend.tvmscript.arguments import read_arguments
+from compiler.frontend.tvmscript.calls import CallStack
+from compiler.frontend.tvmscript.conditions import condition
+from compiler.frontend.tvmscript.constants import read_constant
+from compiler.frontend.tvmscript.definitions import parameter_types, read_definition
 from compiler.frontend.tvmscript.evaluator import Evaluator
-from compiler.frontend.tvmscript.matching import mismatch, paired_sizes, stated_placements
+from compiler.frontend.tvmscript.matching import cast_to, mismatch, paired_sizes, stated_placements
+from compiler.frontend.tvmscript.packed import PACKED_CALLS
 from compiler.frontend.tvmscript.relax_builtins import RELAX, as_type
 from compiler.frontend.tvmscript.symbols import FunctionReader
 from compiler.frontend.tvmscript.tir import KERNEL_CALLS
 from compiler.frontend.tvmscript.topi import TOPI
-from compiler.frontend.tvmscript.values import POISON, Dotted, Helper, ShapeValue, SymbolName, TensorType, is_poisoned
+from compiler.frontend.tvmscript.values import (
+    POISON,
+    Constant,
+    Dotted,
+    FunctionValue,
+    ScalarValue,
+    ShapeValue,
+    SymbolName,
+    TensorType,
+    TupleType,
+    Type,
+    is_poisoned,
+)
+from compiler.ir.index import Symbol
 from compiler.ir.scalar import Buffer
 from compiler.ops import OPS
 
@@ -25,18 +44,22 @@ _OVERLOADS: dict[type[ast.AST], str] = {
     ast.Mod: "mod", ast.Pow: "power", ast.MatMult: "matmul", ast.USub: "negative", ast.Lt: "less",
     ast.LtE: "less_equal", ast.Gt: "greater", ast.GtE: "greater_equal", ast.Eq: "equal", ast.NotEq: "not_equal",
     ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor", ast.Invert: "bitwise_not",
-    ast.LShift: "left_shift", ast.RShift: "right_shift",
+    ast.LShift: "left_shift", ast.RShift: "right_shift", ast.And: "logical_and", ast.Or: "logical_or",
+    ast.Not: "logical_not",
 }  # fmt: skip
 
 
 class RelaxReader(FunctionReader):
-    builtins = RELAX | KERNEL_CALLS | TOPI
+    builtins = RELAX | PACKED_CALLS | KERNEL_CALLS | TOPI
 
-    def __init__(self, outer: Evaluator, meshes: Sequence[Mesh], builder: FunctionBuilder) -> None:
+    def __init__(self, outer: Evaluator, meshes: Sequence[Mesh], builder: FunctionBuilder, calls: CallStack) -> None:
         super().__init__(outer.source, outer.report, outer.scope)
         self.meshes = meshes
         self.builder = builder
         self.attributes: dict[str, object] = {}
+        self._calls = calls
+
+    # Statements
 
     def read_body(self, function: ast.FunctionDef, body: Sequence[ast.stmt]) -> object:
         """The value that the function returns."""
@@ -73,8 +96,8 @@ class RelaxReader(FunctionReader):
                 opener
             ) == Dotted("R.dataflow"):
                 self._read_block(body)
-            case ast.FunctionDef(name=name, decorator_list=[]):
-                self.scope[name] = Helper(statement, self.scope)
+            case ast.FunctionDef():
+                self._define(statement)
             case ast.Pass():
                 pass
             case _:
@@ -86,25 +109,44 @@ class RelaxReader(FunctionReader):
                     "a Relax function holds assignments and `with R.dataflow():` blocks, and ends with one `return`",
                 )
 
+    def _define(self, tree: ast.FunctionDef) -> None:
+        """A nested function keeps the values that its names have now."""
+        self.scope[tree.name] = POISON
+        if function := read_definition(self, tree):
+            used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+            scope = {name: self.scope[name] for name in used if name in self.scope}
+            if isinstance(function, FunctionValue) and not function.is_kernel:
+                own = {parameter.arg for parameter in tree.args.args}
+                symbols = {name: size for name, size in self.symbols.items() if name not in own}
+                scope[tree.name] = function = dataclasses.replace(function, scope=scope, symbols=symbols)
+            self.scope[tree.name] = function
+
     def _check_annotation(self, annotation: ast.expr | None, value: object) -> None:
-        """The inferred type wins. All that an annotation adds is a placement."""
-        if annotation is None or is_poisoned((stated := self.evaluate(annotation), value)):
-            return
-        with self.at(annotation):
-            declared = as_type(stated)
-            try:
-                if any(size != actual for size, actual in paired_sizes(declared, value)):
-                    raise mismatch(declared, value)
-            except UserError as error:
-                self.report.warn(UserError(error.message, "the inferred type is used", self.location))
-            else:
-                for buffer, placement in stated_placements(declared, value):
-                    self.builder.place(buffer, placement)
+        if annotation is not None and not is_poisoned((stated := self.evaluate(annotation), value)):
+            with self.at(annotation):
+                self.check_type(as_type(stated), value)
+
+    def check_type(self, declared: Type, value: object) -> None:
+        """The inferred type wins. All that a stated one adds is a placement."""
+        try:
+            if any(size != actual for size, actual in paired_sizes(declared, value)):
+                raise mismatch(declared, value)
+        except UserError as error:
+            self.report.warn(UserError(error.message, "the inferred type is used", self.location))
+        else:
+            for buffer, placement in stated_placements(declared, value):
+                self.builder.place(buffer, placement)
 
     def assign(self, target: ast.expr, value: object) -> None:
         super().assign(target, value)
         if isinstance(target, ast.Name):
-            self.builder.label(target.id, value)
+            self.builder.label(self._calls.prefix + target.id, value)
+
+    # Expressions
+
+    def _evaluate(self, node: ast.expr) -> object:
+        value = super()._evaluate(node)
+        return self.builder.constant(value.array, self.location) if isinstance(value, Constant) else value
 
     def member(self, owner: object, name: str) -> object:
         match owner, name:
@@ -123,18 +165,86 @@ class RelaxReader(FunctionReader):
     def operate(self, op: type[ast.AST], *operands: object) -> object:
         if op in _OVERLOADS and any(isinstance(operand, Buffer) for operand in operands):
             return self.call_op(_OVERLOADS[op], operands, {})
-        return super().operate(op, *operands)
+        if op in _OVERLOADS and (scalar := next((each for each in operands if isinstance(each, ScalarValue)), None)):
+            result = self.call_op(_OVERLOADS[op], [self._beside(scalar, operand) for operand in operands], {})
+            assert isinstance(result, Buffer)
+            return ScalarValue(result)
+        decided = condition(op, *operands)
+        return super().operate(op, *operands) if decided is None else decided
+
+    def _beside(self, scalar: ScalarValue, operand: object) -> object:
+        """A number takes the dtype of the scalar that it meets."""
+        if isinstance(operand, int) or (isinstance(operand, float) and scalar.buffer.dtype.is_float):
+            return self.builder.constant(read_constant(self, operand, scalar.buffer.dtype).array, self.location)
+        return operand
+
+    # Calls
+
+    def call(self, callee: object, args: Sequence[ast.expr], keywords: Sequence[ast.keyword]) -> object:
+        if callee != Dotted("R.match_cast"):
+            return super().call(callee, args, keywords)
+        if len(nodes := [*args, *(keyword.value for keyword in keywords)]) != 2:
+            raise UserError("R.match_cast takes a value and a type", 'as in R.match_cast(x, R.Tensor(("n",), "int32"))')
+        value = self.evaluate(nodes[0])
+        with self.pattern() as unknowns:
+            stated = self.evaluate(nodes[1])
+        # If the cast fails, its symbols must not be reported again as having no value.
+        self.symbols.update(unknowns)
+        return POISON if is_poisoned((value, stated)) else self._match(as_type(stated), value, unknowns, self.location)
+
+    def _match(
+        self, declared: Type, value: object, unknowns: Mapping[str, Symbol], location: Location | None
+    ) -> object:
+        solution = self.solve(unknowns, paired_sizes(declared, value))
+        return cast_to(self.builder, declared, value, solution, location)
 
     def resolve(self, callee: object) -> Callable[[Sequence[object], Mapping[str, object]], object]:
-        if isinstance(callee, Dotted) and callee.path.startswith("R.") and callee.path[2:] in OPS:
-            return partial(self.call_op, callee.path[2:])
+        match callee:
+            case Dotted(path) if path.startswith("R.") and path[2:] in OPS:
+                return partial(self.call_op, path[2:])
+            case Dotted(path) if path in KERNEL_CALLS or path in TOPI:
+                call = super().resolve(callee)
+                return lambda args, kwargs: call(*_as_tensors(args, kwargs))
+            case FunctionValue():
+                return partial(self.call_function, callee)
         return callee if isinstance(callee, partial) else super().resolve(callee)
 
+    def call_function(self, function: FunctionValue, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        """Reads the function's body in place of the call, with its symbols bound to the sizes of the arguments."""
+        tree = function.tree
+        if function.is_kernel:
+            raise UserError(f"{tree.name} is a prim_func, which cannot be called directly", "use R.call_tir")
+        names = [parameter.arg for parameter in tree.args.args]
+        given = dict(zip(names, args, strict=False))
+        if len(args) > len(names) or sorted([*given, *kwargs]) != sorted(names):
+            came = f"{len(args)} arguments" + "".join(f" and {name}" for name in kwargs)
+            raise UserError(f"{tree.name} takes ({', '.join(names)}), but got {came}", "pass each parameter once")
+        callee = RelaxReader(
+            Evaluator(self.source, self.report, function.scope), self.meshes, self.builder, self._calls
+        )
+        callee.symbols.update(function.symbols)
+        with self._calls.entering(tree):
+            return callee._inline(tree, tuple((given | dict(kwargs))[name] for name in names), self.location)
+
+    def _inline(self, tree: ast.FunctionDef, arguments: tuple[object, ...], call: Location | None) -> object:
+        body = self.declare_symbols(tree.body)
+        with self.pattern() as unknowns:
+            types = parameter_types(self, tree)
+        if len(types) < len(arguments):
+            return POISON
+        try:
+            values = self._match(TupleType(tuple(types.values())), arguments, unknowns, call)
+        except UserError as error:
+            raise UserError(f"calling {tree.name}: {error.message}", error.hint) from None
+        assert isinstance(values, tuple)
+        self.scope.update(zip(types, values, strict=True))
+        return self.read_body(tree, body)
+
     def callable_names(self) -> Iterable[str]:
-        return [*self.builtins, *(f"R.{name}" for name in OPS)]
+        return [*self.builtins, "R.match_cast", *(f"R.{name}" for name in OPS)]
 
     def call_op(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        arguments = read_arguments(f"R.{name}", OPS[name], args, kwargs).arguments
+        arguments = read_arguments(f"R.{name}", OPS[name], *_as_tensors(args, kwargs)).arguments
         try:
             return self.builder.apply(name, OPS[name], arguments, self.location)
         except UserError as error:
@@ -142,3 +252,14 @@ class RelaxReader(FunctionReader):
 
     def _call_method(self, name: str, owner: Buffer, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         return self.call_op(name, (owner, *args), kwargs)
+
+
+def _as_tensors(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[list[object], dict[str, object]]:
+    """Ops and kernels see a scalar as a tensor without dimensions."""
+
+    def unwrapped(value: object) -> object:
+        if isinstance(value, tuple):
+            return tuple(map(unwrapped, value))
+        return value.buffer if isinstance(value, ScalarValue) else value
+
+    return [*map(unwrapped, args)], {name: unwrapped(value) for name, value in kwargs.items()}

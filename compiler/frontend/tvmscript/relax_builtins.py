@@ -1,21 +1,24 @@
-"""What a Relax function may call besides ops: types, constants and annotations."""
+"""What a Relax function may call besides ops: types, closures and annotations."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
-
-import numpy as np
 
 from api_schemas.mesh import Mesh
 from compiler.errors import Location, UserError
 from compiler.frontend.builder import MAX_RANK, FunctionBuilder
+from compiler.frontend.tvmscript.constants import CONSTANTS
 from compiler.frontend.tvmscript.evaluator import Builtins
 from compiler.frontend.tvmscript.literals import LITERALS, Size
 from compiler.frontend.tvmscript.values import (
     AnyType,
+    Closure,
     Dotted,
+    FunctionValue,
+    ScalarType,
+    ScalarValue,
     ShapeType,
     ShapeValue,
     TensorType,
@@ -24,12 +27,12 @@ from compiler.frontend.tvmscript.values import (
     describe,
 )
 from compiler.ir.dtypes import DType
-from compiler.ir.index import Index
+from compiler.ir.index import Index, Symbolic
 from compiler.ir.placement import Placement
-from compiler.ir.scalar import Buffer
+from compiler.ir.scalar import Buffer, Expr
 from compiler.ir.shapes import Shape
 
-RELAX = Builtins(LITERALS)
+RELAX = Builtins(LITERALS | CONSTANTS)
 
 Sizes = tuple[Size | str, ...]
 
@@ -46,11 +49,19 @@ class Context(Protocol):
 
     def size(self, value: object) -> Index: ...
 
+    def check_type(self, declared: Type, value: object) -> None: ...
+
+    def call_op(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object: ...
+
+    def call_function(
+        self, function: FunctionValue, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object: ...
+
 
 def as_type(value: object) -> Type:
     """A type may be written without a call, as in `x: R.Tensor`."""
     match value:
-        case TensorType() | ShapeType() | TupleType() | AnyType():
+        case TensorType() | ShapeType() | ScalarType() | TupleType() | AnyType():
             return value
         case Dotted("R.Tensor"):
             return TensorType(None, None)
@@ -58,8 +69,10 @@ def as_type(value: object) -> Type:
             return ShapeType(None)
         case Dotted("R.Tuple"):
             return TupleType(())
-        case Dotted("R.Object" | "R.Any"):
+        case Dotted("R.Object" | "R.Any" | "R.Callable"):
             return AnyType()
+        case Dotted(path) if path.removeprefix("T.") in tuple(DType):
+            return ScalarType(DType(path.removeprefix("T.")))
     raise UserError(f"{describe(value)} is no type", 'write one like R.Tensor(("n", 16), "float32")')
 
 
@@ -93,6 +106,15 @@ def _shape_type(context: Context, values: Sizes | None = None, ndim: int = -1) -
     return ShapeType(_sizes(context, values, ndim))
 
 
+@RELAX.define("R.Prim")
+def _scalar_type(context: Context, dtype: DType | None = None, value: Size | str | None = None) -> ScalarType:
+    if value is not None and (dtype is None or dtype.is_integer):
+        return ScalarType(DType.INT64, context.size(value))
+    if dtype is None or value is not None:
+        raise UserError("R.Prim takes a dtype, or an integer value", 'as in R.Prim("float32") or R.Prim(value="n")')
+    return ScalarType(dtype)
+
+
 @RELAX.define("R.Tuple")
 def _tuple_type(_: Context, *fields: object) -> TupleType:
     listed = fields[0] if len(fields) == 1 and isinstance(fields[0], tuple) else fields
@@ -101,6 +123,12 @@ def _tuple_type(_: Context, *fields: object) -> TupleType:
 
 @RELAX.define("R.Object", "R.Any")
 def _any_type(_: Context) -> AnyType:
+    return AnyType()
+
+
+@RELAX.define("R.Callable")
+def _function_type(_: Context, *args: object, **kwargs: object) -> AnyType:
+    """Each call is checked against the function itself."""
     return AnyType()
 
 
@@ -119,34 +147,43 @@ def _tuple(_: Context, *fields: object) -> tuple[object, ...]:
     return fields
 
 
-@RELAX.define("R.prim_value", "R.str", "R.dtype")
-def _plain_value(_: Context, value: Size | float | str) -> object:
+@RELAX.define("R.prim_value")
+def _scalar(_: Context, value: object, dtype: DType | None = None) -> object:
+    if isinstance(value, Buffer) and not value.shape:
+        return ScalarValue(value)
+    if not isinstance(value, int | float | Symbolic | ScalarValue | Expr):
+        raise UserError(f"{describe(value)} is no scalar", "give a number, or a size")
     return value
 
 
-@RELAX.define("R.const")
-def _constant(context: Context, value: object, dtype: DType | None = None) -> Buffer:
-    """Without a dtype, Python's numbers become float32, int32 or bool."""
-    try:
-        array = np.array(value) if isinstance(value, int | float | tuple) else None
-    except (ValueError, OverflowError):
-        array = None
-    if array is None or array.dtype.kind not in "biuf":
-        raise UserError(f"{describe(value)} is no constant", "write a number, or nested lists of equal lengths")
-    dtype = dtype or {"b": DType.BOOL, "f": DType.FLOAT32}.get(array.dtype.kind, DType.INT32)
-    if (
-        dtype.is_integer
-        and array.size
-        and not dtype.lowest <= array.min().item() <= array.max().item() <= dtype.highest
-    ):
-        raise UserError(f"the constant does not fit in {dtype}", "choose a wider dtype")
-    with np.errstate(over="ignore"):
-        return context.builder.constant(array.astype(dtype.numpy), context.location)
+@RELAX.define("R.str", "R.dtype", "R.ExternFunc")
+def _text(_: Context, value: str) -> str:
+    return value
 
 
-@RELAX.define("R.dist.const")
-def _placed_constant(context: Context, value: object, struct_info: TensorType) -> Buffer:
-    return _constant(context, value, struct_info.dtype)
+@RELAX.define("R.null_value", "R.device", "tvm.cpu", "tvm.cuda", "tvm.device")
+def _nothing(_: Context, *args: object, **kwargs: object) -> None:
+    """The request names the target, so a device says nothing."""
+
+
+@RELAX.define("R.to_vdevice", "R.hint_on_device")
+def _on_device(_: Context, data: Buffer, *args: object, **kwargs: object) -> Buffer:
+    return data
+
+
+@RELAX.define("R.builtin.stop_lift_params")
+def _stop_lifting(context: Context, x: Buffer) -> Buffer:
+    return context.builder.stop_lifting(x, context.location)
+
+
+@RELAX.define("R.make_closure")
+def _closure(_: Context, func: FunctionValue, args: tuple[object, ...]) -> Closure:
+    return Closure(func, args)
+
+
+@RELAX.define("R.invoke_closure", "R.invoke_pure_closure")
+def _invoke_closure(context: Context, closure: Closure, args: tuple[object, ...], *_: object, **__: object) -> object:
+    return context.call_function(closure.function, (*args, *closure.captured), {})
 
 
 @RELAX.define("R.dist.annotate_sharding", "R.dist.redistribute")

@@ -5,13 +5,15 @@ from __future__ import annotations
 import ast
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
 
 from compiler.ir.dtypes import DType
-from compiler.ir.index import Symbolic
+from compiler.ir.index import Index, Symbolic
 from compiler.ir.placement import Placement
-from compiler.ir.scalar import Buffer
+from compiler.ir.scalar import Buffer, Expr
 from compiler.ir.shapes import Shape, shape_text
 
 # The longer ways to write a namespace, longest first.
@@ -73,6 +75,16 @@ class FunctionValue:
     is_private: bool
     scope: Mapping[str, object]
     """The names that its body sees."""
+    symbols: Mapping[str, Index] = field(default_factory=dict)
+    """The symbols of the function around it, if it is nested."""
+
+
+@dataclass(frozen=True, eq=False)
+class Closure:
+    """What `R.make_closure` gives: a function, and the arguments that follow those of each call."""
+
+    function: FunctionValue
+    captured: tuple[object, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +109,27 @@ class ShapeValue:
 
 
 @dataclass(frozen=True)
+class ScalarValue:
+    """A number that is known only at run time, and is not a size."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """The data of a tensor. It becomes a buffer in each function that uses it."""
+
+    array: NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class ConstantTable:
+    """One list of the printed metadata."""
+
+    constants: tuple[Constant, ...]
+
+
+@dataclass(frozen=True)
 class TensorType:
     """An annotation, which may leave out anything: None stands for that, also in place of one size."""
 
@@ -111,6 +144,12 @@ class ShapeType:
 
 
 @dataclass(frozen=True)
+class ScalarType:
+    dtype: DType
+    value: int | Symbolic | None = None
+
+
+@dataclass(frozen=True)
 class TupleType:
     fields: tuple[Type, ...]
 
@@ -120,7 +159,7 @@ class AnyType:
     pass
 
 
-Type: TypeAlias = TensorType | ShapeType | TupleType | AnyType
+Type: TypeAlias = TensorType | ShapeType | ScalarType | TupleType | AnyType
 
 
 def describe(value: object) -> str:
@@ -134,6 +173,16 @@ def describe(value: object) -> str:
             return f"the shape {shape_text(sizes)}"
         case ShapeType(shape=shape):
             return f"R.Shape({'?' if shape is None else _sizes_text(shape)})"
+        case ScalarValue(buffer=buffer):
+            return f"a {buffer.dtype} scalar"
+        case ScalarType(dtype=dtype, value=size):
+            return f"R.Prim({dtype if size is None else size})"
+        case AnyType():
+            return "R.Any"
+        case ConstantTable(constants=constants):
+            return f"a list of {len(constants)} constants"
+        case Expr():
+            return f"the expression {value}"
         case TupleType(fields=fields):
             return f"a tuple of {len(fields)}"
         case FunctionValue(tree=tree):

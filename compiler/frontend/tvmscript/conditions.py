@@ -1,0 +1,41 @@
+"""Operators on what is not a tensor: comparisons of sizes, and the logic of the conditions that they give."""
+
+import ast
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from compiler.ir.dtypes import DType
+from compiler.ir.index import Symbolic
+from compiler.ir.scalar import Const, Expr, at_most, below, const, same
+
+_ON_NUMBERS: dict[type[ast.AST], Callable[[Any, Any], bool]] = {
+    ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+}  # fmt: skip
+_ON_SIZES: dict[type[ast.AST], Callable[[Any, Any], Expr]] = {
+    ast.Lt: below,
+    ast.LtE: at_most,
+    ast.Gt: lambda left, right: below(right, left),
+    ast.GtE: lambda left, right: at_most(right, left),
+    ast.Eq: same,
+    ast.NotEq: lambda left, right: ~same(left, right),
+}
+_ON_CONDITIONS: dict[type[ast.AST], Callable[..., Expr]] = {
+    ast.And: operator.and_,
+    ast.Or: operator.or_,
+    ast.Not: operator.invert,
+}
+
+
+def condition(op: type[ast.AST], *operands: Any) -> Expr | bool | None:
+    """The result of a comparison or of logic, as a bool if it is decided. None if the operator is neither."""
+    if op in _ON_NUMBERS and all(isinstance(operand, int | float) for operand in operands):
+        return _ON_NUMBERS[op](*operands)
+    if op in _ON_SIZES and all(isinstance(operand, int | Symbolic) for operand in operands):
+        result = _ON_SIZES[op](*operands)
+    elif op in _ON_CONDITIONS and all(isinstance(operand, bool | Expr) for operand in operands):
+        result = _ON_CONDITIONS[op](*(const(each, DType.BOOL) if isinstance(each, bool) else each for each in operands))
+    else:
+        return None
+    return bool(result.bits) if isinstance(result, Const) else result
