@@ -14,7 +14,7 @@ class Mesh(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    shape: tuple[Annotated[StrictInt, Field(ge=1)], ...] = Field(min_length=1, max_length=8)
+    shape: tuple[Annotated[StrictInt, Field(ge=1)], ...] = Field(max_length=8)
     axes: tuple[str, ...] | None = Field(default=None, description="A name for each mesh axis.")
     devices: tuple[Annotated[StrictInt, Field(ge=0)], ...] | None = Field(
         default=None, description="Device ids in row-major order; 0, 1, 2, ... if left out."
@@ -30,6 +30,8 @@ class Mesh(BaseModel):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        if not self.shape:
+            raise ValueError("a mesh needs at least one axis")
         if self.size > MAX_DEVICES:
             raise ValueError(f"a mesh holds at most {MAX_DEVICES} devices, not {self.size}")
         if self.axes is not None and not len(set(self.axes)) == len(self.axes) == len(self.shape):

@@ -41,7 +41,7 @@ def resolve_target(name: str) -> str:
         return runnable_targets()[-1]
     if name == "cpu":
         message = "this machine runs none of the CPU targets, so plain 'cpu' names none"
-    elif name.partition(":")[0] == "cuda":
+    elif str(name).partition(":")[0] == "cuda":
         message = f"this version of Shardforge has no CUDA back end, so it cannot compile for {name!r}"
     else:
         message = f"there is no target {name!r}"

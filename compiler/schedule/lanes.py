@@ -84,16 +84,22 @@ class Lanes:
             return Read(Place(buffer, offset), AnyLane(is_inside & self.mask) if is_inside.lanes > 1 else is_inside)
         mask = self.mask & is_inside
         pattern = None if varying is self.lane else self._pattern(varying)
-        if pattern is None or (span := max(pattern) - min(pattern) + 1) > 4 * self.width:
+        if pattern is None or max(pattern) - min(pattern) >= 4 * self.width:
             return Read(self.place(buffer, offset), mask)
-        # The elements lie close together: read all that is between them, and pick them out.
-        window, picks = Lanes(max(2, 1 << (span - 1).bit_length())), tuple(step - min(pattern) for step in pattern)
-        start = uniform + min(pattern) + window.lane
+        return self._read_nearby(buffer, uniform + min(pattern), tuple(step - min(pattern) for step in pattern), mask)
+
+    def _read_nearby(self, buffer: Buffer, start: Index, picks: tuple[int, ...], mask: Expr) -> Expr:
+        """Reads a window that holds all the elements, and picks them out of it."""
+        window = Lanes(max(2, 1 << max(picks).bit_length()))
+        offset = start + window.lane
         if mask is TRUE:
-            wanted = Lanes.first(span, window.width).mask
+            wanted = Lanes.first(max(picks) + 1, window.width).mask
+        elif len(set(picks)) == self.width == mask.lanes:
+            readers = tuple(picks.index(at) if at in picks else self.width for at in range(window.width))
+            wanted = Shuffle(mask, Integers(DType.BOOL, (0,) * self.width), readers)
         else:
-            wanted = window.holds(start) & window.holds(buffer.size - 1 - start)
-        nearby = window.read(buffer, start, wanted)
+            wanted = window.holds(offset) & window.holds(buffer.size - 1 - offset)
+        nearby = window.read(buffer, offset, wanted)
         return Shuffle(nearby, nearby, picks)
 
     def _separate(self, index: Index) -> tuple[Index, Index]:

@@ -16,8 +16,9 @@ from compiler.ir.loops import AnyLane, Fail
 from compiler.ir.node import Node, rebuild, replace, walk
 from compiler.ir.reductions import Reduced, Reduction
 from compiler.ir.scalar import TRUE, Checked, Expr, IndexValue, Load, Lookup, Nonnegative, as_index
-from compiler.ir.shapes import position
+from compiler.ir.shapes import position, volume
 from compiler.ir.stages import Stage
+from compiler.schedule.accumulator import Accumulator
 from compiler.schedule.builder import Builder
 from compiler.schedule.canonical import Probe
 from compiler.schedule.lanes import Lanes
@@ -92,14 +93,12 @@ class Point:
         """In its written order, each lane for itself."""
         varies = any(self.lanes.varies(index) for axis, index in self.axes.items() if axis in reduction.free)
         self.hoist(reduction.elements, reduction.axes)
-        state = [
-            self.builder.variable(start, self.lanes.width if varies else 1) for start in self.values(reduction.start)
-        ]
+        width, start = self.lanes.width if varies else 1, self.values(reduction.start)
+        state = Accumulator(self.builder, reduction, start, width, volume(reduction.axes))
         with ExitStack() as loops:
             counters = {axis: loops.enter_context(self.builder.loop(axis.extent, axis.name)) for axis in reduction.axes}
-            elements = self.inner(counters).values(reduction.elements)
-            self.builder.assign(state, reduction.reducer.combine(state, elements))
-        return tuple(map(self.builder.let, state))
+            state.add(self.inner(counters).values(reduction.elements))
+        return state.result()
 
 
 def _has_check(expression: Expr) -> bool:

@@ -6,14 +6,15 @@ the cache. A costly value that two passes need, such as softmax's exponentials, 
 
 from collections.abc import Iterator, Sequence
 
-from compiler.ir.index import Axis
+from compiler.ir.index import Axis, ceil_div, product
 from compiler.ir.loops import Place, Prefetch, Shuffle
 from compiler.ir.node import Node, find, substitute, walk
 from compiler.ir.reductions import Reducer, Reduction
-from compiler.ir.scalar import TRUE, Buffer, Expr, Load, Lookup, is_costly, select
+from compiler.ir.scalar import TRUE, Buffer, Expr, Load, Lookup, is_costly
 from compiler.ir.shapes import estimate, extents, point, position, volume
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
+from compiler.schedule.accumulator import Accumulator
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.analysis import reads_densely, row_axes, width_for, work
 from compiler.schedule.cpu.column_reduction import ACCUMULATORS
@@ -65,18 +66,20 @@ class _Row:
         is_cheap = not any(map(is_costly, self._own_nodes(reduction.elements)))
         is_long = estimate(reduction.axes[-1].extent) >= 2 * ACCUMULATORS * self.width
         widths = (ACCUMULATORS * self.width, self.width) if is_cheap and is_long else (self.width,)
-        states = {width: [builder.variable(start, width) for start in reduction.start] for width in widths}
+        *outer, last = extents(reduction.axes)
+        steps = {width: product(outer) * ceil_div(last, width) for width in widths}
+        steps |= {self.width: product(outer) * ACCUMULATORS} if len(widths) > 1 else {}
+        states = {width: Accumulator(builder, reduction, reduction.start, width, steps[width]) for width in widths}
         for each in each_vector(at, reduction.axes, *widths):
-            state, lanes = states[each.lanes.width], each.lanes
-            updated = reducer.combine(state, each.values(reduction.elements))
-            builder.assign(state, [select(lanes.mask, new, old) for new, old in zip(updated, state, strict=True)])
+            lanes = each.lanes
+            states[lanes.width].add(each.values(reduction.elements), lanes.mask)
             for value, buffer in to_keep.items():
                 builder.write(lanes.place(buffer, each.index(position(reduction.axes))), each.value(value), lanes.mask)
             if not is_cheap and lanes.mask is TRUE:
                 self._prefetch(each, reduction)
-        narrow: Sequence[Expr] = states[self.width]
+        narrow = states[self.width].result()
         if len(widths) > 1:
-            narrow = reducer.combine(narrow, _fold(builder, reducer, states[widths[0]], self.width))
+            narrow = reducer.combine(narrow, _fold(builder, reducer, states[widths[0]].result(), self.width))
         return _fold(builder, reducer, narrow, 1)
 
     def _prefetch(self, at: Point, reduction: Reduction) -> None:

@@ -1,0 +1,133 @@
+import numpy as np
+import pytest
+
+from tests.harness import assert_close, build, errors, function_text, on_every_target, random, run
+
+LENGTHS = [(1, 1), (1, 300), (7, 7), (70, 33), (33, 210), (301, 301), (0, 5), (5, 0)]
+
+
+def attend(q, k, v, bias=0, scale=None, mask=None, window=None):
+    q, k, v = (each.astype("f8").transpose(0, 2, 1, 3) for each in (q, k, v))
+    k, v = (np.repeat(each, q.shape[1] // each.shape[1], 1) for each in (k, v))
+    scores = q @ k.swapaxes(2, 3) * (scale or q.shape[3] ** -0.5) + bias
+    i, j = np.ogrid[: q.shape[2], : k.shape[2]]
+    diagonal = i + (abs(q.shape[2] - k.shape[2]) if mask == "BottomRight" else 0)
+    seen = ((j <= diagonal) | (mask is None)) & (j > diagonal - (window or np.inf))
+    raised = np.exp(
+        scores - np.where(seen, scores, -1e300).max(-1, keepdims=True, initial=-1e300), where=seen, out=0 * scores
+    )
+    return (raised / np.maximum(raised.sum(-1, keepdims=True), 1e-300) @ v).transpose(0, 2, 1, 3)
+
+
+def types(heads=2, key_heads=2, depth=12, value_depth=20, dtype="float32"):
+    shapes = ("b", "s", heads, depth), ("b", "t", key_heads, depth), ("b", "t", key_heads, value_depth)
+    return {name: (shape, dtype) for name, shape in zip("qkv", shapes, strict=True)}
+
+
+def arrays(described, **sizes):
+    return [
+        random(*(sizes.get(size, size) for size in shape), dtype=dtype, seed=seed)
+        for seed, (shape, dtype) in enumerate(described.values())
+    ]
+
+
+@on_every_target
+@pytest.mark.parametrize(
+    ("mask", "window", "described"),
+    [
+        (None, None, types()),
+        ("TopLeft", None, types(6, 2, dtype="float16")),
+        ("BottomRight", None, types(3, 1, 64, 64)),
+        ("BottomRight", 40, types(depth="d", value_depth="e")),
+        ("TopLeft", 3, types(dtype="float64")),
+    ],
+)
+def test_one_kernel_for_every_length(mask, window, described, target):
+    compiled = build(f"R.nn.attention(q, k, v, causal_mask={mask!r}, window_size={window})", described, target=target)
+    assert (compiled.schedules, compiled.info.workspace_bytes) == (["attention"], 0)
+    for s, t in LENGTHS:
+        q, k, v = arrays(described, b=2, s=s, t=t, d=19, e=5)
+        assert_close(compiled(q, k, v), attend(q, k, v, mask=mask, window=window), q.dtype.name)
+
+
+@pytest.mark.parametrize("shape", [("b", 4, "s", "t"), ("b", 1, 1, "t"), ("s", "t"), (4, "s", 1), ()])
+def test_a_bias_broadcasts(shape):
+    described = types(4, 2) | {"bias": (shape, "float32")}
+    compiled = build('R.nn.attention(q, k, v, bias, scale=-0.3, causal_mask="BottomRight") + R.const(1.0)', described)
+    assert compiled.schedules == ["attention"]
+    for s, t in LENGTHS:
+        q, k, v, bias = arrays(described, b=2, s=s, t=t)
+        assert_close(compiled(q, k, v, bias), attend(q, k, v, bias, -0.3, "BottomRight") + 1, "float32")
+
+
+@pytest.mark.parametrize(
+    ("s", "t", "depth", "value_depth"), [(1, 50, 8, 8), (9, 1, 8, 8), (9, 50, 1, 8), (9, 50, 8, 1), (64, 96, 16, 16)]
+)
+def test_fixed_sizes(s, t, depth, value_depth):
+    q, k, v = arrays(types(depth=depth, value_depth=value_depth), b=1, s=s, t=t)
+    assert_close(
+        run('R.nn.attention(q, k, v, causal_mask="BottomRight")', q=q, k=k, v=v),
+        attend(q, k, v, mask="BottomRight"),
+        "float32",
+    )
+
+
+def test_large_scores_do_not_overflow_and_nan_is_not_lost():
+    q, k, v = arrays(types(), b=1, s=5, t=400)
+    q[0, 1, 0, 0], bias = np.nan, np.linspace(-3000, 3000, 400, dtype="f4")
+    bias[:200] = -np.inf
+    got = run("R.nn.attention(q, k, v, bias)", q=q, k=k, v=v, bias=bias)
+    assert np.isnan(got).any((2, 3)).tolist() == [[False, True, False, False, False]]
+    np.testing.assert_allclose(got[0, 2:], v[0, [-1] * 3], atol=1e-3)
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    q, k, v = arrays(described := types(1, 1), b=1, s=500, t=500)
+    body = 'R.nn.attention(q, k, v, causal_mask="TopLeft", window_size=150)'
+    np.testing.assert_array_equal(*(build(body, described, threads=threads)(q, k, v) for threads in (1, 5)))
+
+
+def test_heads_are_split_over_a_mesh_without_a_collective():
+    q, k, v = arrays(described := types(8, 4), b=1, s=9, t=11)
+    compiled = build(
+        "R.nn.attention(q, k, v)", described, mesh={"meshes": [{"shape": [3]}], "placements": {"q": "S[2]"}}
+    )
+    assert_close(compiled(q, k, v), attend(q, k, v), "float32")
+    assert (compiled.schedules, compiled.collectives) == (["attention"], [])
+
+
+@pytest.fixture(scope="module")
+def sequences():
+    described = {name: ((1, *shape[1:]), dtype) for name, (shape, dtype) in types(4, 2).items()}
+    starts = {"qs": (("n",), "int32"), "ks": (("n",), "int64")}
+    body = 'R.nn.attention_var_len(q, k, v, qs, R.const(0), ks, R.const(0), causal_mask="BottomRight", window_size=90)'
+    return build(body, described | starts), arrays(described, s=200, t=330)
+
+
+def test_sequences_of_different_lengths_attend_alone(sequences):
+    compiled, (q, k, v) = sequences
+    query_starts, key_starts = np.array([0, 1, 1, 80, 150, 153, 197], "i4"), np.array([0, 200, 203, 282, 300, 300, 330])
+    expected = np.zeros((1, 200, 4, 20))
+    for rows, keys in zip(*(map(slice, each[:-1], each[1:]) for each in (query_starts, key_starts)), strict=True):
+        expected[:, rows] = attend(q[:, rows], k[:, keys], v[:, keys], mask="BottomRight", window=90)
+    assert_close(compiled(q, k, v, query_starts, key_starts), expected, "float32")
+    assert compiled.schedules == ["attention"]
+
+
+@pytest.mark.parametrize("key_starts", [[0, 5, 331], [0, 9, 5], [1, 2, 3], [0, -(2**62), 2**62], [0, 2**63 - 1, -1]])
+def test_bad_offsets_are_an_error(sequences, key_starts):
+    compiled, operands = sequences
+    with pytest.raises(ValueError, match="seqstart must ascend"):
+        compiled(*operands, np.array([0, 5, 200], "i4"), np.array(key_starts))
+
+
+@pytest.mark.parametrize(
+    ("described", "arguments", "message"),
+    [
+        (types(3, 2), "", "do not fit together"),
+        (types(), "window_size=4", "needs a causal mask"),
+        (types(), 'causal_mask="x"', "'TopLeft'"),
+    ],
+)
+def test_bad_arguments(described, arguments, message):
+    assert message in errors(function_text(f"R.nn.attention(q, k, v, {arguments})", described))[0].message
