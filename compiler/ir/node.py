@@ -100,16 +100,22 @@ def free_variables(value: object) -> frozenset[Node]:
 def walk(root: object, enter: Callable[[Node], bool] | None = None) -> Iterator[Node]:
     """Each node under `root` once, children first. A node that `enter` refuses is given without its children."""
     seen: set[Node] = set()
-    pending = [(node, False) for node in reversed(nodes_in(root))]
+    path: list[Node] = []
+    pending = [iter(nodes_in(root))]
     while pending:
-        node, expanded = pending.pop()
-        if expanded:
-            yield node
-        elif node not in seen:
+        for node in pending[-1]:
+            if node in seen:
+                continue
             seen.add(node)
-            pending.append((node, True))
-            if enter is None or enter(node):
-                pending += [(child, False) for child in reversed(node.children)]
+            if node.children and (enter is None or enter(node)):
+                path.append(node)
+                pending.append(iter(node.children))
+                break
+            yield node
+        else:
+            pending.pop()
+            if path:
+                yield path.pop()
 
 
 def find(root: object, kind: type[T]) -> list[T]:
@@ -119,12 +125,13 @@ def find(root: object, kind: type[T]) -> list[T]:
 
 def rewrite(root: T, rule: Callable[[Any], Any]) -> T:
     """Rebuild `root` from the leaves up. `rule` sees each rebuilt node and returns its replacement, or None."""
-    done: dict[Node, Any] = {}
+    changed: dict[Node, Any] = {}
     for node in walk(root):
-        rebuilt = rebuild(node, done)
+        rebuilt = rebuild(node, changed)
         replacement = rule(rebuilt) if isinstance(rebuilt, Node) else None
-        done[node] = rebuilt if replacement is None else replacement
-    return _look_up(root, done)
+        if replacement is not None or rebuilt is not node:
+            changed[node] = rebuilt if replacement is None else replacement
+    return _look_up(root, changed)
 
 
 def replace(root: T, replacements: Mapping[Any, Any]) -> T:
@@ -134,21 +141,23 @@ def replace(root: T, replacements: Mapping[Any, Any]) -> T:
 
 def substitute(root: T, values: Mapping[Any, Any]) -> T:
     """Give free variables values, all at once. Faster than `replace`, as it skips what does not mention them."""
-    return _swap(root, values, lambda node: node not in values and any(each in values for each in node.free))
+    variables = values.keys()
+    return _swap(root, values, lambda node: node not in values and not variables.isdisjoint(node.free))
 
 
 def rebuild(node: Node, replacements: Mapping[Any, Any]) -> Any:
     """`node` with its direct children swapped."""
-    if all(replacements.get(child, child) is child for child in node.children):
+    if replacements.keys().isdisjoint(node.children):
         return node
     return node.remake(*_look_up(node.fields, replacements))
 
 
 def _swap(root: T, replacements: Mapping[Any, Any], enter: Callable[[Node], bool]) -> T:
-    done: dict[Node, Any] = {}
+    changed: dict[Node, Any] = {}
     for node in walk(root, enter):
-        done[node] = replacements[node] if node in replacements else rebuild(node, done)
-    return _look_up(root, done)
+        if (new := replacements[node] if node in replacements else rebuild(node, changed)) is not node:
+            changed[node] = new
+    return _look_up(root, changed) if changed else root
 
 
 def _look_up(value: T, table: Mapping[Any, Any]) -> T:

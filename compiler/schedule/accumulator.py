@@ -12,7 +12,7 @@ _TERMS_AT_ONCE = 256
 
 
 class Accumulator:
-    """A long float32 sum is emptied into a float64 one every so often, so that its error does not grow with its length."""
+    """A long float32 sum is emptied into a float64 one now and then, so its error does not grow with its length."""
 
     def __init__(self, builder: Builder, reduction: Reduction, start: Sequence[Expr], width: int, steps: Index) -> None:
         self._builder, self._reducer = builder, reduction.reducer

@@ -82,7 +82,8 @@ def _flat_loads(root: T, flat: Mapping[Buffer, Buffer], may_stray: Collection[Lo
     """A probe's condition is on each index by itself, so it is usually the very one that the guard has."""
     done: dict[Node, Any] = {}
     for node in walk(root):
-        done[node] = rebuilt = rebuild(node, done)
+        if (rebuilt := rebuild(node, done)) is not node:
+            done[node] = rebuilt
         if isinstance(node, Load):
             is_inside = TRUE
             for index, size in zip(rebuilt.indices, node.buffer.shape, strict=True) if node in may_stray else ():
