@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: demo serve test lint bench bench-service lock
+.PHONY: demo serve test lint bench bench-compile bench-service lock
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,9 @@ lint: .venv/has-dev .venv/has-peers
 
 bench: .venv/has-peers
 	$(BIN)/python -m benchmarks.race $(ARGS)
+
+bench-compile: .venv/has-base
+	$(BIN)/python -m benchmarks.compile_time $(ARGS)
 
 bench-service: .venv/has-base
 	$(BIN)/python -m benchmarks.service $(ARGS)

@@ -137,7 +137,91 @@ def matmul(program, x):
     program.add(f"{x.name} @ {w.name}", (*x.shape[:-1], columns), wide(x) @ wide(w), x.dtype)
 
 
-MOVES = [matmul, binary, reduce, permute, reshape, unary, softmax, convert]
+def resized(shape, dim, size):
+    is_symbolic = isinstance(shape[dim], str)
+    return (
+        *shape[:dim],
+        size.format(f"({shape[dim]})") if is_symbolic else eval(size.format(shape[dim])),
+        *shape[dim + 1 :],
+    )
+
+
+def concat(program, x):
+    dim = program.axis(x)
+    y = program.draw(
+        st.sampled_from(
+            [each for each in program.params + program.values if (each.shape, each.dtype) == (x.shape, x.dtype)]
+        )
+    )
+    program.add(
+        f"R.concat([{x.name}, {y.name}], {dim})",
+        resized(x.shape, dim, "{} * 2"),
+        np.concatenate([x.array, y.array], dim),
+        x.dtype,
+    )
+
+
+def cut(program, x):
+    if isinstance(x.shape[dim := program.axis(x)], int):
+        begin, end = (program.draw(st.integers(-x.shape[dim], x.shape[dim])) for _ in range(2))
+        step = program.draw(st.sampled_from([1, 2, -1, 3]))
+        begin, end = sorted([begin % (x.shape[dim] or 1), end % (x.shape[dim] or 1)], reverse=step < 0)
+        array = x.array[(slice(None),) * dim + (slice(begin, end, step),)]
+        shape = resized(x.shape, dim, str(array.shape[dim]))
+        program.add(f"R.strided_slice({x.name}, [{dim}], [{begin}], [{end}], [{step}])", shape, array, x.dtype)
+
+
+def repeat(program, x):
+    dim = program.axis(x)
+    program.add(f"R.repeat({x.name}, 3, {dim})", resized(x.shape, dim, "{} * 3"), np.repeat(x.array, 3, dim), x.dtype)
+
+
+def take(program, x):
+    if size := x.array.shape[dim := program.axis(x)]:
+        ids = program.param((program.draw(SIZES),), program.draw(st.sampled_from(["int32", "int64"])))
+        ids.array[...] = ids.array % (2 * size) - size
+        shape = (*x.shape[:dim], *ids.shape, *x.shape[dim + 1 :])
+        program.add(f"R.take({x.name}, {ids.name}, {dim})", shape, np.take(x.array, ids.array, dim), x.dtype)
+
+
+def mask(program, x):
+    """The condition and the integers come from parameters, as a comparison of computed floats would be a jump."""
+    if can_be_a_parameter(x.shape):
+        codes = program.param(x.shape[-1:], program.draw(st.sampled_from(["int8", "uint8", "int64", "bool"])))
+        text = f'R.where(R.astype({codes.name}, "bool"), {x.name}, R.astype({codes.name}, "{x.dtype}") - {x.name})'
+        program.add(text, x.shape, np.where(codes.array, wide(x), -wide(x)), x.dtype)
+
+
+def scan(program, x):
+    if x.array.shape[dim := program.axis(x)] < 20:
+        program.add(f"R.cumsum({x.name}, {dim})", x.shape, np.cumsum(wide(x), dim), x.dtype)
+
+
+def attend(program, x):
+    """Two products with a softmax between them, which is attention wherever the sizes allow."""
+    for move in (matmul, softmax, matmul):
+        move(program, x)
+        if not (x := program.values[-1]).shape:
+            return
+
+
+MOVES = [
+    matmul,
+    binary,
+    reduce,
+    permute,
+    reshape,
+    unary,
+    softmax,
+    convert,
+    concat,
+    cut,
+    repeat,
+    take,
+    mask,
+    scan,
+    attend,
+]
 
 
 @st.composite

@@ -49,6 +49,14 @@ def test_other_dtypes(dtype):
     assert_close(run("a @ b", a=a, b=b), a.astype("f8") @ b.astype("f8"), dtype)
 
 
+def test_an_empty_sum_is_zero_whatever_the_memory_held():
+    compiled = build("a @ b", {"a": ((400, "k"), "float32"), "b": (("k", 400), "float32")})
+    used = compiled(random(400, 3), random(3, 400)).ctypes.data
+    result = compiled(random(400, 0), random(0, 400))
+    assert result.ctypes.data == used
+    assert not result.any()
+
+
 def test_narrow_integers_accumulate_in_the_result_type():
     a = np.full((3, 40), -128, "int8")
     assert (run('R.matmul(a, R.permute_dims(a), out_dtype="int32")', a=a) == 40 * 128 * 128).all()
