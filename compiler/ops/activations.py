@@ -4,6 +4,8 @@ import math
 
 from compiler.ir.arithmetic import exp, sigmoid
 from compiler.ir.scalar import Expr, apply, select
+from compiler.ops.creation import ones_like
+from compiler.ops.layout import per_channel
 from compiler.ops.operands import float_dtype, number_dtype
 from compiler.ops.registry import op
 from compiler.ops.tensor import Tensor, pointwise, widened
@@ -25,6 +27,12 @@ def relu6(data: Tensor) -> Tensor:
 def leakyrelu(data: Tensor, alpha: float = 0.01) -> Tensor:
     float_dtype(data)
     return widened(lambda x: select(x > 0, x, x * alpha), data)
+
+
+@op("nn.prelu")
+def prelu(data: Tensor, alpha: Tensor, axis: int = 1) -> Tensor:
+    float_dtype(data, alpha)
+    return pointwise(lambda x, slope: select(x > 0, x, x * slope), data, per_channel("alpha", alpha, data, axis))
 
 
 @op("nn.gelu")
@@ -59,3 +67,9 @@ def softplus(data: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor
 
     float_dtype(data)
     return widened(element, data)
+
+
+@op("nn.dropout")
+def dropout(data: Tensor, rate: float = 0.5) -> tuple[Tensor, ...]:
+    """As in inference, nothing is dropped: the results are `data` and a mask of ones."""
+    return data, ones_like(data)

@@ -7,8 +7,8 @@ from functools import partial
 from compiler.errors import UserError
 from compiler.ir import arithmetic
 from compiler.ir.dtypes import DType
-from compiler.ir.scalar import Expr, apply, cast, equal, is_nan, select
-from compiler.ops.operands import bits_dtype, common_dtype, float_dtype, number_dtype
+from compiler.ir.scalar import Expr, apply, cast, const, equal, is_nan, select, widen
+from compiler.ops.operands import Scalar, bits_dtype, common_dtype, float_dtype, number, number_dtype, number_type
 from compiler.ops.registry import op
 from compiler.ops.tensor import Tensor, pointwise
 
@@ -37,6 +37,28 @@ def _rounding(primitive: str, x: Expr) -> Expr:
     return apply(primitive, x) if x.dtype.is_float else x
 
 
+def _classifying(test: Callable[[Expr], Expr], x: Expr) -> Expr:
+    """Every integer is finite, as a float too."""
+    return test(x if x.dtype.is_float else cast(x, DType.FLOAT32))
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    """Integers are raised exactly, by squaring. A negative power is truncated, as a quotient is."""
+    if base.dtype.is_float:
+        return apply("pow", base, exponent)
+    result: Expr = const(1, base.dtype)
+    square = base
+    for bit in range(base.dtype.bits):
+        result, square = result * select(equal(exponent >> bit & 1, 1), square, 1), square * square
+    return select((exponent < 0) & ~equal(abs(base), 1), 0, result)
+
+
+def _log_add_exp(x: Expr, y: Expr) -> Expr:
+    a, b = widen(x), widen(y)
+    gap = select(equal(a, b), 0, abs(a - b))  # two equal infinities have no difference
+    return cast(apply("max", a, b) + apply("log1p", arithmetic.exp(-gap)), x.dtype)
+
+
 for _name in ("exp", "log", "sqrt", "erf", "sin", "cos", "tan", "asin", "acos", "atan"):
     unary(_name, float_dtype, partial(apply, _name))
 for _name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"):
@@ -50,9 +72,9 @@ unary("square", number_dtype, lambda x: x * x)
 unary("sign", number_dtype, arithmetic.sign)
 unary("rsqrt", float_dtype, arithmetic.rsqrt)
 unary("sigmoid", float_dtype, arithmetic.sigmoid)
-unary("isnan", float_dtype, is_nan)
-unary("isinf", float_dtype, arithmetic.is_infinite)
-unary("isfinite", float_dtype, arithmetic.is_finite)
+unary("isnan", common_dtype, partial(_classifying, is_nan))
+unary("isinf", common_dtype, partial(_classifying, arithmetic.is_infinite))
+unary("isfinite", common_dtype, partial(_classifying, arithmetic.is_finite))
 unary("bitwise_not", bits_dtype, operator.invert)
 unary("logical_not", common_dtype, lambda x: ~_truth(x))
 
@@ -63,8 +85,9 @@ binary("divide", number_dtype, operator.truediv)
 binary("floor_divide", number_dtype, arithmetic.floor_divide)
 binary("mod", number_dtype, partial(apply, "rem"))
 binary("floor_mod", number_dtype, arithmetic.floor_mod)
-binary("power", float_dtype, partial(apply, "pow"))
+binary("power", number_dtype, _power)
 binary("atan2", float_dtype, partial(apply, "atan2"))
+binary("log_add_exp", float_dtype, _log_add_exp)
 binary("minimum", common_dtype, partial(apply, "min"))
 binary("maximum", common_dtype, partial(apply, "max"))
 
@@ -85,7 +108,7 @@ binary("left_shift", bits_dtype, operator.lshift)
 binary("right_shift", bits_dtype, operator.rshift)
 
 
-@op("astype")
+@op("astype", "wrap_param")
 def astype(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype is dtype else pointwise(lambda value: cast(value, dtype), x)
 
@@ -105,7 +128,18 @@ def ewise_fma(x1: Tensor, x2: Tensor, x3: Tensor) -> Tensor:
 
 
 @op("clip")
-def clip(x: Tensor, min: float, max: float) -> Tensor:
-    dtype = number_dtype(x)
-    low, high = (sorted((dtype.lowest, bound, dtype.highest))[1] for bound in (min, max))
+def clip(x: Tensor, min: Scalar, max: Scalar) -> Tensor:
+    low, high = (_nearest(bound, number_dtype(x)) for bound in (min, max))
     return pointwise(lambda value: arithmetic.clamp(value, low, high), x)
+
+
+def _nearest(bound: Scalar, dtype: DType) -> Expr:
+    """A bound beyond the range of an integer type must not wrap around."""
+    if dtype.is_float or bound != bound:
+        return number(bound, dtype)
+    if isinstance(bound, int | float):
+        return number(max(dtype.lowest, min(bound, dtype.highest)), dtype)
+    if not (own := number_type(bound)).is_integer:
+        raise UserError(f"a bound of {dtype} data is {own}", f'convert it with R.astype(x, "{dtype}")')
+    low, high = max(dtype.lowest, own.lowest), min(dtype.highest, own.highest)
+    return cast(arithmetic.clamp(number(bound, own), low, high), dtype)

@@ -1,15 +1,19 @@
 """Ops that read where their data says. A negative index counts from the end, and one out of range fails the call."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal
 
+from compiler.errors import UserError
 from compiler.ir.arithmetic import clamp, floor_mod
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Index
-from compiler.ir.scalar import Expr, apply, as_index, at_most, cast, checked, index_value, select
+from compiler.ir.scalar import FALSE, TRUE, Expr, apply, as_index, at_most, cast, checked, index_value, select
+from compiler.ir.shapes import Shape, shape_text
 from compiler.ops.layout import flatten
-from compiler.ops.operands import dimension, float_dtype, index_dtype
+from compiler.ops.operands import dimension, float_dtype, index_dtype, same_shape
 from compiler.ops.registry import op
-from compiler.ops.tensor import Indices, Tensor, compute, require
+from compiler.ops.tensor import Check, Indices, Tensor, broadcast_shapes, compute, require, stretched, swapped
 
 
 def _signed(index: Expr) -> Expr:
@@ -20,11 +24,12 @@ def _signed(index: Expr) -> Expr:
 
 
 def _located(index: Expr, size: Index) -> tuple[Expr, Expr]:
-    """The index from the start of the axis, and whether it is inside."""
+    """The index from the start of the axis, and whether it is inside. If not it is 0, so that no offset overflows."""
     place, limit = _signed(index), index_value(size)
     if index.dtype.is_signed:
         place = select(place < 0, place + limit, place)
-    return place, cast(place, DType.UINT64) < cast(limit, DType.UINT64)
+    inside = cast(place, DType.UINT64) < cast(limit, DType.UINT64)
+    return select(inside, place, 0), inside
 
 
 def position(index: Expr, size: Index) -> Index:
@@ -64,3 +69,76 @@ def take(
     has_source = at_most(1, size) | at_most(indices.size, 0)
     checks = require(has_source, "cannot take from an empty axis") if mode in ("wrap", "clip") else ()
     return compute(x.shape[:dim] + indices.shape + x.shape[dim + 1 :], element, checks)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Elements of a tensor, to be read or written: there is one at `place(i)` for each `i` in `shape`."""
+
+    shape: Shape
+    place: Callable[[Indices], Indices]
+    checks: tuple[Check, ...]
+
+    def read(self, data: Tensor) -> Tensor:
+        return compute(self.shape, lambda i: data[self.place(i)], self.checks)
+
+
+def by_elements(data: Tensor, indices: Tensor, axis: int) -> Selection:
+    index_dtype(indices)
+    dim = dimension(axis, len(data.shape))
+    fits = TRUE if len(indices.shape) == len(data.shape) else FALSE
+    for wanted, size in zip(swapped(indices.shape, dim, 0), data.shape, strict=False):
+        fits &= at_most(wanted, size)
+    message = f"indices of shape {shape_text(indices.shape)} do not fit {shape_text(data.shape)}"
+    checks = require(fits, message, f"they need as many dimensions, and only axis {axis} may be longer")
+    return Selection(indices.shape, lambda i: swapped(i, dim, position(indices[i], data.shape[dim])), checks)
+
+
+def by_coordinates(data: Tensor, indices: Tensor, batch_dims: int) -> Selection:
+    index_dtype(indices)
+    message = f"indices of shape {shape_text(indices.shape)} do not address {shape_text(data.shape)}"
+    if not 0 <= batch_dims < len(indices.shape):
+        raise UserError(f"{message} with batch_dims={batch_dims}", "their last axis must come after the batch")
+    listed, count = indices.shape[:-1], indices.shape[-1]
+    if not isinstance(count, int) or batch_dims + count > len(data.shape):
+        raise UserError(message, "their last axis holds the coordinates: a fixed number, at most one for each axis")
+    checks = same_shape(data.shape[:batch_dims], listed[:batch_dims], message, "the batch sizes must be equal")
+
+    def place(i: Indices) -> Indices:
+        found = (position(indices[(*i[: len(listed)], nth)], data.shape[batch_dims + nth]) for nth in range(count))
+        return (*i[:batch_dims], *found, *i[len(listed) :])
+
+    return Selection(listed + data.shape[batch_dims + count :], place, checks)
+
+
+def by_tensors(data: Tensor, indices: tuple[Tensor, ...]) -> Selection:
+    if not 1 <= len(indices) <= len(data.shape):
+        message = f"cannot index the shape {shape_text(data.shape)} with {len(indices)} tensors"
+        raise UserError(message, "give one for each leading axis")
+    for each in indices:
+        index_dtype(each)
+    listed, checks = broadcast_shapes(*(each.shape for each in indices))
+
+    def place(i: Indices) -> Indices:
+        found = (each[stretched(each.shape, i[: len(listed)], listed)] for each in indices)
+        return (*map(position, found, data.shape), *i[len(listed) :])
+
+    return Selection(listed + data.shape[len(indices) :], place, checks)
+
+
+@op("gather_elements")
+def gather_elements(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    """NumPy's `take_along_axis`, without broadcasting."""
+    return by_elements(data, indices, axis).read(data)
+
+
+@op("gather_nd")
+def gather_nd(data: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
+    """The slices whose leading coordinates lie along the last axis of `indices`."""
+    return by_coordinates(data, indices, batch_dims).read(data)
+
+
+@op("index_tensor")
+def index_tensor(data: Tensor, indices: tuple[Tensor, ...]) -> Tensor:
+    """NumPy's `data[indices]`."""
+    return by_tensors(data, indices).read(data)

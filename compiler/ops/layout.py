@@ -1,13 +1,13 @@
 """Ops that rearrange elements. Fusion turns them into index arithmetic, so they seldom copy."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from compiler.errors import UserError
 from compiler.ir import shapes
 from compiler.ir.index import Index, product
-from compiler.ir.scalar import TRUE, same
+from compiler.ir.scalar import FALSE, TRUE, Expr, same
 from compiler.ir.shapes import Shape, shape_text
-from compiler.ops.operands import dimensions
+from compiler.ops.operands import dimension, dimensions, same_shape
 from compiler.ops.registry import op
 from compiler.ops.tensor import Check, Indices, Tensor, compute, require, stretched
 
@@ -51,6 +51,13 @@ def flatten(x: Tensor) -> Tensor:
     return reshape_exactly(x, (x.size,))
 
 
+@op("nn.batch_flatten")
+def batch_flatten(data: Tensor) -> Tensor:
+    if not data.shape:
+        raise UserError("a scalar has no batch axis", "use R.reshape")
+    return reshape_exactly(data, (data.shape[0], product(data.shape[1:])))
+
+
 @op("permute_dims")
 def permute_dims(x: Tensor, axes: tuple[int, ...] | None = None) -> Tensor:
     rank = len(x.shape)
@@ -71,10 +78,11 @@ def expand_dims(x: Tensor, axis: tuple[int, ...]) -> Tensor:
 
 @op("squeeze")
 def squeeze(x: Tensor, axis: tuple[int, ...] | None = None) -> Tensor:
+    """An axis whose size is known not to be 1 stays. One whose size is symbolic must be 1."""
     rank = len(x.shape)
     if axis is None and not all(isinstance(size, int) for size in x.shape):
         raise UserError(f"which sizes of {shape_text(x.shape)} are 1 is not known", "name the axes to drop")
-    dropped = [dim for dim in dimensions(axis, rank) if axis is not None or x.shape[dim] == 1]
+    dropped = [dim for dim in dimensions(axis, rank) if same(x.shape[dim], 1) is not FALSE]
     kept = [dim for dim in range(rank) if dim not in dropped]
     message = f"cannot drop the axes {dropped} of {shape_text(x.shape)}"
     checks = [check for dim in dropped for check in require(same(x.shape[dim], 1), message, "their sizes must be 1")]
@@ -95,3 +103,37 @@ def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
         fits &= TRUE if size == 1 else same(size, full)
     checks = require(fits, message, "aligned from the right, sizes must be equal or 1")
     return compute(shape, lambda i: x[stretched(x.shape, i, shape)], checks)
+
+
+def along(name: str, parameter: Tensor, data: Tensor, dims: Sequence[int]) -> Tensor:
+    """A parameter with one dimension for each of `dims`, laid along those of `data` so that the two broadcast."""
+    expected = tuple(data.shape[dim] for dim in dims)
+    message = f"{name} must have shape {shape_text(expected)}, not {shape_text(parameter.shape)}"
+    hint = f"it holds a value for each position along the axes {list(dims)} of {shape_text(data.shape)}"
+    checks = same_shape(parameter.shape, expected, message, hint)
+    shape = [size if dim in dims else 1 for dim, size in enumerate(data.shape)]
+    return compute(shape, lambda i: parameter[tuple(i[dim] for dim in dims)], checks)
+
+
+def per_channel(name: str, parameter: Tensor, data: Tensor, axis: int) -> Tensor:
+    """`along` one axis, unless the parameter is a single value for the whole tensor."""
+    if parameter.size == 1:
+        return reshape_exactly(parameter, ())
+    return along(name, parameter, data, (dimension(axis, len(data.shape)),))
+
+
+@op("nn.pixel_shuffle")
+def pixel_shuffle(data: Tensor, upscale_factor: int) -> Tensor:
+    """Spreads each run of `upscale_factor ** 2` channels over a square of pixels."""
+    if len(data.shape) < 3 or upscale_factor < 1:
+        message = f"cannot upscale {shape_text(data.shape)} by {upscale_factor}"
+        raise UserError(message, "it needs channels, rows and columns, and a factor of at least 1")
+    (*batch, channels, height, width), side = data.shape, upscale_factor
+    message = f"{channels} channels do not divide into squares of {side} by {side}"
+    checks = require(same(channels % side**2, 0), message, "check upscale_factor")
+
+    def element(i: Indices) -> Expr:
+        channel, row, column = i[-3:]
+        return data[(*i[:-3], (channel * side + row % side) * side + column % side, row // side, column // side)]
+
+    return compute((*batch, channels // side**2, height * side, width * side), element, checks)

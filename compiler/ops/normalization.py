@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 from compiler.errors import UserError
 from compiler.ir.arithmetic import exp, rsqrt
-from compiler.ir.scalar import apply, at_most, cast, same, widen
-from compiler.ir.shapes import shape_text
+from compiler.ir.scalar import apply, at_most, same, widen
 from compiler.ops.elementwise import astype
-from compiler.ops.layout import identity, reshape_exactly
-from compiler.ops.operands import dimension, dimensions, float_dtype, same_shape
+from compiler.ops.layout import along, identity, reshape_exactly
+from compiler.ops.operands import dimension, dimensions, float_dtype
 from compiler.ops.registry import op
-from compiler.ops.statistics import centred, mean_square, reduce
-from compiler.ops.tensor import Tensor, compute, pointwise, require
+from compiler.ops.statistics import centred, mean_square, reduce, wide_mean
+from compiler.ops.tensor import Tensor, pointwise, require
 
 
 def _below_peak(x: Tensor, axis: int) -> Tensor:
@@ -34,18 +33,10 @@ def log_softmax(data: Tensor, axis: int = -1) -> Tensor:
     return astype(pointwise(lambda value, total: value - apply("log", total), shifted, mass), dtype)
 
 
-def along(name: str, parameter: Tensor, data: Tensor, dims: Sequence[int]) -> Tensor:
-    """A parameter with one dimension for each of `dims`, laid along those of `data`, in the type to compute in."""
-    expected = tuple(data.shape[dim] for dim in dims)
-    message = f"{name} must have shape {shape_text(expected)}, not {shape_text(parameter.shape)}"
-    hint = f"it holds a value for each position along the axes {list(dims)} of {shape_text(data.shape)}"
-    checks = same_shape(parameter.shape, expected, message, hint)
+def _learnt(name: str, parameter: Tensor, data: Tensor, dims: Sequence[int]) -> Tensor:
+    """A learnt value for each position along `dims`, in the type to compute in."""
     float_dtype(parameter)
-    return compute(
-        [size if dim in dims else 1 for dim, size in enumerate(data.shape)],
-        lambda i: cast(parameter[tuple(i[dim] for dim in dims)], data.dtype.wide),
-        checks,
-    )
+    return astype(along(name, parameter, data, dims), data.dtype.wide)
 
 
 def unit_power(x: Tensor, axes: tuple[int, ...], epsilon: float) -> Tensor:
@@ -56,9 +47,9 @@ def unit_power(x: Tensor, axes: tuple[int, ...], epsilon: float) -> Tensor:
 def affine(unit: Tensor, data: Tensor, dims: Sequence[int], gamma: Tensor | None, beta: Tensor | None) -> Tensor:
     """The last step of a norm: scale, shift, and round to the type of `data`."""
     if gamma is not None:
-        unit = pointwise(lambda value, gain: value * gain, unit, along("the scale", gamma, data, dims))
+        unit = pointwise(lambda value, gain: value * gain, unit, _learnt("the scale", gamma, data, dims))
     if beta is not None:
-        unit = pointwise(lambda value, offset: value + offset, unit, along("the offset", beta, data, dims))
+        unit = pointwise(lambda value, offset: value + offset, unit, _learnt("the offset", beta, data, dims))
     return astype(unit, data.dtype)
 
 
@@ -131,3 +122,37 @@ def instance_norm(
     channel, dims = _channel_and_others(data, channel_axis, axes)
     unit = unit_power(centred(data, dims), dims, epsilon)
     return affine(unit, data, (channel,), gamma if scale else None, beta if center else None)
+
+
+@op("nn.batch_norm")
+def batch_norm(
+    data: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    moving_mean: Tensor,
+    moving_var: Tensor,
+    axis: int,
+    epsilon: float = 1e-5,
+    center: bool = True,
+    scale: bool = True,
+    momentum: float = 0.1,
+    training: bool = True,
+) -> tuple[Tensor, ...]:
+    """The result and the new moving statistics. Only with `training=False` do those stand in for the batch's own."""
+    float_dtype(data)
+    channel = (dimension(axis, len(data.shape)),)
+    mean, spread = _learnt("the mean", moving_mean, data, channel), _learnt("the variance", moving_var, data, channel)
+    if training:
+
+        def moved(moving: Tensor, old: Tensor, new: Tensor) -> Tensor:
+            blend = pointwise(lambda before, now: before * (1 - momentum) + now * momentum, old, new)
+            return astype(reshape_exactly(blend, moving.shape), moving.dtype)
+
+        others = tuple(dim for dim in range(len(data.shape)) if dim not in channel)
+        own_mean = wide_mean(data, others, keepdims=True)
+        own_spread = mean_square(centred(data, others), others, keepdims=True)
+        moving_mean, moving_var = moved(moving_mean, mean, own_mean), moved(moving_var, spread, own_spread)
+        mean, spread = own_mean, own_spread
+    gain = pointwise(lambda power: rsqrt(power + epsilon), spread)
+    unit = pointwise(lambda value, centre, factor: (widen(value) - centre) * factor, data, mean, gain)
+    return affine(unit, data, channel, gamma if scale else None, beta if center else None), moving_mean, moving_var

@@ -1,12 +1,42 @@
 """Checks that many ops make of their operands."""
 
+import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from compiler.errors import UserError
 from compiler.ir.dtypes import DType
-from compiler.ir.scalar import FALSE, TRUE, same
-from compiler.ir.shapes import Shape
+from compiler.ir.index import Symbolic
+from compiler.ir.scalar import FALSE, TRUE, Expr, cast, const, index_value, same
+from compiler.ir.shapes import Shape, shape_text
 from compiler.ops.tensor import Check, Tensor, require
+
+Number: TypeAlias = Symbolic | float
+"""An argument that is a plain number, or a size that is known only at run time."""
+
+Scalar: TypeAlias = Tensor | Number
+"""A number, or a tensor without dimensions."""
+
+
+def number(value: Scalar, dtype: DType) -> Expr:
+    if isinstance(value, Tensor):
+        if value.shape:
+            raise UserError(f"it needs one number, not a tensor of shape {shape_text(value.shape)}", "use R.reshape")
+        return cast(value[()], dtype)
+    if isinstance(value, Symbolic):
+        return cast(index_value(value), dtype)
+    if dtype.is_integer and not math.isfinite(value):
+        raise UserError(f"{dtype} cannot hold {value}", "give a finite number")
+    return const(value, dtype)
+
+
+def number_type(*values: Scalar) -> DType:
+    """The dtype of a tensor that is made of these numbers."""
+    if tensors := [value for value in values if isinstance(value, Tensor)]:
+        return common_dtype(*tensors)
+    if all(isinstance(value, bool) for value in values):
+        return DType.BOOL
+    return DType.FLOAT32 if any(isinstance(value, float) for value in values) else DType.INT64
 
 
 def common_dtype(*tensors: Tensor) -> DType:

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from compiler.errors import UserError
 from compiler.ir.index import Index, ceil_div, maximum, minimum, nonnegative
-from compiler.ir.scalar import at_most, below, select
+from compiler.ir.scalar import Expr, at_most, below, in_range, same, select
 from compiler.ir.shapes import Shape, shape_text
 from compiler.ops.layout import expand_dims, flatten, identity
 from compiler.ops.operands import common_dtype, dimension, dimensions, same_shape
@@ -57,20 +57,21 @@ def stack(tensors: tuple[Tensor, ...], axis: int = 0) -> Tensor:
 
 
 @op("split")
-def split(x: Tensor, indices_or_sections: int | Shape, axis: int = 0) -> tuple[Tensor, ...]:
-    """Cuts at the given indices, or into sections of one size; the last of those may be shorter."""
+def split(x: Tensor, indices_or_sections: int | Shape, axis: int = 0) -> Tensor | tuple[Tensor, ...]:
+    """Cuts at the given indices, or into sections of one size, the last maybe shorter. One part is not a tuple."""
     dim = dimension(axis, len(x.shape))
     size = x.shape[dim]
     if isinstance(indices_or_sections, tuple):
         cuts = [minimum(maximum(index, 0), size) for index in indices_or_sections]
     elif 1 <= indices_or_sections <= _MAX_SECTIONS:
-        cuts = [minimum(part * ceil_div(size, indices_or_sections), size) for part in range(1, indices_or_sections)]
+        cuts = [minimum(nth * ceil_div(size, indices_or_sections), size) for nth in range(1, indices_or_sections)]
     else:
         raise UserError(f"cannot split into {indices_or_sections} sections", f"there may be 1 to {_MAX_SECTIONS}")
-    return tuple(_part(x, dim, start, maximum(stop - start, 0)) for start, stop in pairwise([0, *cuts, size]))
+    parts = tuple(part(x, dim, start, maximum(stop - start, 0)) for start, stop in pairwise([0, *cuts, size]))
+    return parts if cuts else parts[0]
 
 
-def _part(x: Tensor, dim: int, start: Index, length: Index) -> Tensor:
+def part(x: Tensor, dim: int, start: Index, length: Index) -> Tensor:
     return compute(swapped(x.shape, dim, length), lambda i: x[swapped(i, dim, start + i[dim])])
 
 
@@ -101,6 +102,23 @@ def strided_slice(
         return tuple(walks[dim][0] + index * walks[dim][1] if dim in walks else index for dim, index in enumerate(i))
 
     return compute(shape, lambda i: x[source(i)], checks)
+
+
+@op("slice_scatter")
+def slice_scatter(input_tensor: Tensor, src: Tensor, start: Index, end: Index, step: int, axis: int = 0) -> Tensor:
+    """With `src` in place of the slice `start:end:step`."""
+    common_dtype(input_tensor, src)
+    dim = dimension(axis, len(input_tensor.shape))
+    first, length, _ = _slice(input_tensor.shape[dim], start, end, step)
+    expected = swapped(input_tensor.shape, dim, length)
+    message = f"the slice has shape {shape_text(expected)}, but src has {shape_text(src.shape)}"
+
+    def element(i: Indices) -> Expr:
+        offset = i[dim] - first
+        is_hit = same(offset % step, 0) & in_range(offset // step, length)
+        return select(is_hit, src[swapped(i, dim, offset // step)], input_tensor[i])
+
+    return compute(input_tensor.shape, element, same_shape(src.shape, expected, message, "they must be equal"))
 
 
 def _slice(

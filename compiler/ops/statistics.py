@@ -5,8 +5,10 @@ from collections.abc import Callable
 from compiler.ir.dtypes import DType
 from compiler.ir.index import product
 from compiler.ir.scalar import Expr, apply, cast, index_value, widen
+from compiler.ir.shapes import Shape, shape_text
 from compiler.ops.elementwise import astype
-from compiler.ops.operands import common_dtype, dimensions, float_dtype, number_dtype
+from compiler.ops.layout import identity, reshape_exactly
+from compiler.ops.operands import common_dtype, dimensions, float_dtype, number_dtype, same_shape
 from compiler.ops.registry import op
 from compiler.ops.tensor import Indices, Tensor, accumulate, pointwise
 
@@ -75,3 +77,19 @@ def variance(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 def std(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     dtype = float_dtype(x)
     return pointwise(lambda spread: cast(apply("sqrt", spread), dtype), mean_square(centred(x, axis), axis, keepdims))
+
+
+@op("collapse_sum_to")
+def collapse_sum_to(data: Tensor, shape: Shape) -> Tensor:
+    """Undoes a broadcast from `shape`, by summing."""
+    aligned = (1,) * (len(data.shape) - len(shape)) + shape
+    message = f"cannot collapse {shape_text(data.shape)} to {shape_text(shape)}"
+    summed = tuple(dim for dim, size in enumerate(aligned[: len(data.shape)]) if size == 1)
+    sums = reduce("sum", data, summed, keepdims=True)
+    checks = same_shape(sums.shape, aligned, message, "aligned from the right, sizes must be equal or 1")
+    return astype(reshape_exactly(identity(sums, checks), shape), number_dtype(data))
+
+
+@op("collapse_sum_like")
+def collapse_sum_like(data: Tensor, collapse_target: Tensor) -> Tensor:
+    return collapse_sum_to(data, collapse_target.shape)

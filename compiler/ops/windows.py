@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from compiler.errors import UserError
 from compiler.ir.index import Index
-from compiler.ir.scalar import TRUE, Expr, at_most, in_range, select
+from compiler.ir.scalar import TRUE, Expr, Operand, at_most, in_range, select
 from compiler.ir.shapes import shape_text
 from compiler.ops.tensor import Check, Indices, Tensor, require
 
@@ -44,7 +44,7 @@ def laid_out(layout: str, values: Mapping[str, Index]) -> Indices:
     return tuple(values[letter] for letter in layout)
 
 
-def padded_load(x: Tensor, indices: Indices, outside: float) -> Expr:
+def padded_load(x: Tensor, indices: Indices, outside: Operand) -> Expr:
     """The element, or `outside` where there is none."""
     inside = TRUE
     for index, size in zip(indices, x.shape, strict=True):
@@ -69,6 +69,10 @@ class Window:
     def steps(self, size: Index) -> Index:
         """In how many places the window fits."""
         return (size + self.before + self.after - self.span) // self.stride + 1
+
+    def covered(self, steps: Index) -> Index:
+        """The least size in which the window fits in that many places."""
+        return (steps - 1) * self.stride + self.span - self.before - self.after
 
     def position(self, step: Index, tap: Index) -> Index:
         return step * self.stride + tap * self.dilation - self.before

@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 
+from tests.compiler.ops.tables import agree
 from tests.harness import assert_close, build, on_every_target, random, run
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
@@ -127,3 +128,32 @@ def test_an_empty_tensor_launches_nothing():
     compiled = build("-x", {"x": ((0, 3), "float32")})
     assert compiled(np.empty((0, 3), "f4")).shape == (0, 3)
     assert compiled.schedules == []
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int64"])
+def test_integer_powers_are_exact_and_wrap(dtype):
+    x, y = random(41, dtype=dtype), np.arange(0, 123, 3).astype(dtype)
+    agree(lambda x, y: {"R.power(x, y)": x**y, "R.isfinite(x)": np.isfinite(x)}, {"x": x, "y": y})
+
+
+def test_a_negative_integer_power_truncates():
+    assert run("R.power(x, y)", x=np.array([2, 1, -1, -1]), y=np.array([-1, -5, -3, -4])).tolist() == [0, 1, -1, 1]
+
+
+def test_log_add_exp_does_not_overflow():
+    x = np.array([1000, -1000, 0.5, -np.inf, np.inf, -np.inf, np.nan], "f4")
+    y = np.array([1000, 3, -0.25, -np.inf, np.inf, 2, 1], "f4")
+    np.testing.assert_allclose(run("R.log_add_exp(x, y)", x=x, y=y), np.logaddexp(x, y), rtol=1e-6)
+
+
+def test_clip_takes_numbers_sizes_and_scalars():
+    def cases(x, codes, bound):
+        return {
+            "R.clip(x, R.prim_value(0), R.prim_value(T.float64(0.5)))": x.clip(0, 0.5),
+            "R.clip(x, T.float64('-inf'), x.shape[0] - 300)": x.clip(None, len(x) - 300),
+            "R.clip(codes, -1000, x.shape[0])": codes.clip(None, min(len(x), 127)),
+            "R.clip(codes, -bound, bound)": codes.astype("i8").clip(-bound, bound).astype("int8"),
+        }
+
+    runs = [{"x": random(n), "codes": random(19, dtype="int8"), "bound": np.array(n)} for n in (3, 256, 301)]
+    agree(cases, *runs, symbolic={"x": ("n",)})

@@ -1,0 +1,51 @@
+"""Affine quantisation, with one scale and zero point for the tensor or one for each position along an axis."""
+
+from compiler.errors import UserError
+from compiler.ir.arithmetic import clamp
+from compiler.ir.dtypes import DType
+from compiler.ir.scalar import Expr, apply, cast
+from compiler.ops.layout import per_channel
+from compiler.ops.operands import float_dtype, number_dtype
+from compiler.ops.registry import op
+from compiler.ops.tensor import Tensor, pointwise
+
+_LARGEST_FLOAT16 = 65504
+
+
+def _parameters(data: Tensor, scale: Tensor, zero_point: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    float_dtype(scale)
+    number_dtype(zero_point)
+    return per_channel("the scale", scale, data, axis), per_channel("the zero point", zero_point, data, axis)
+
+
+@op("quantize")
+def quantize(data: Tensor, scale: Tensor, zero_point: Tensor, axis: int = -1, out_dtype: DType = DType.INT8) -> Tensor:
+    """`round(data / scale) + zero_point`, held to the range of `out_dtype`."""
+    wide = float_dtype(data).wide
+    if not out_dtype.is_integer or out_dtype.bits > 16:
+        raise UserError(f"cannot quantize to {out_dtype}", "out_dtype must be int8, uint8, int16 or uint16")
+
+    def element(value: Expr, step: Expr, zero: Expr) -> Expr:
+        code = apply("round", cast(value, wide) / cast(step, wide)) + cast(zero, wide)
+        return cast(clamp(code, out_dtype.lowest, out_dtype.highest), out_dtype)
+
+    return pointwise(element, data, *_parameters(data, scale, zero_point, axis))
+
+
+@op("dequantize")
+def dequantize(
+    data: Tensor, scale: Tensor, zero_point: Tensor, axis: int = -1, out_dtype: DType = DType.FLOAT32
+) -> Tensor:
+    """`(data - zero_point) * scale`. A float16 result is held to the finite range."""
+    if not out_dtype.is_float:
+        raise UserError(f"cannot dequantize to {out_dtype}", "out_dtype must be a floating-point type")
+    # The difference must be exact, and float32 holds only 24 bits.
+    exact = DType.FLOAT32 if max(number_dtype(data).bits, zero_point.dtype.bits) <= 16 else DType.FLOAT64
+
+    def element(code: Expr, step: Expr, zero: Expr) -> Expr:
+        value = cast(cast(code, exact) - cast(zero, exact), out_dtype.wide) * cast(step, out_dtype.wide)
+        return cast(
+            clamp(value, -_LARGEST_FLOAT16, _LARGEST_FLOAT16) if out_dtype is DType.FLOAT16 else value, out_dtype
+        )
+
+    return pointwise(element, data, *_parameters(data, scale, zero_point, axis))
