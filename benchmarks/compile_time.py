@@ -1,6 +1,6 @@
 """How compile time grows with the length of a module: `python -m benchmarks.compile_time`.
 
-Each shape of module is compiled at one length and at ten times that, each time in a new process that is warmed up first.
+Each shape of module is compiled at one length and at ten times that, each time in a new, warmed-up process.
 """
 
 import multiprocessing

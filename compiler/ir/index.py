@@ -3,7 +3,8 @@
 An `Index` is an `int`, one `Atom`, or a `Sum` of products of atoms. Every atom knows its range, so simplifying
 needs no context: where `j` is an axis of extent 6, `(6 * i + j) // 6` is `i`.
 
-Division floors, as in Python. A divisor of zero acts as one; it only arises where no element is computed.
+Division floors, as in Python. A divisor of zero acts as one. Simplifying may change what that gives, which no element
+ever depends on; but a proof of a bound holds even then, since the safety of a load rests on it.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar, TypeAlias
 
-from compiler.ir.node import Node
+from compiler.ir.node import Node, free_variables
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Interval: TypeAlias = tuple[float, float]
@@ -117,6 +118,14 @@ class Division(Atom):
     dividend: Index
     divisor: Index
 
+    @cached_property
+    def divisor_is_positive(self) -> bool:
+        """A factor of an axis's extent is, wherever that axis has a value at all."""
+        extents = (axis.extent for axis in free_variables(self.dividend) if isinstance(axis, Axis))
+        return nonnegative(self.divisor - 1) or (
+            nonnegative(self.divisor) and any(exact_quotient(extent, self.divisor) is not None for extent in extents)
+        )
+
 
 class Quotient(Division):
     def remake(self, *fields: Any) -> Index:
@@ -136,7 +145,7 @@ class Quotient(Division):
         yield from super().bounds(upper)
         if not nonnegative(self.divisor):
             return
-        if upper and isinstance(self.dividend, Axis):
+        if upper and isinstance(self.dividend, Axis) and self.divisor_is_positive:
             yield (self.dividend.extent - 1) // self.divisor
         if upper and nonnegative(self.dividend):
             yield self.dividend
@@ -154,7 +163,9 @@ class Remainder(Division):
         return (0, max(0, interval(self.divisor)[1] - 1)) if nonnegative(self.divisor) else (-math.inf, math.inf)
 
     def bounds(self, upper: bool) -> Iterable[Index]:
-        return (self.divisor - 1 if upper else 0,) if nonnegative(self.divisor) else ()
+        if not upper or not nonnegative(self.divisor):
+            return super().bounds(upper)
+        return (self.divisor - 1 if self.divisor_is_positive else self.divisor,)
 
     def __str__(self) -> str:
         return f"{_operand(self.dividend)} % {_operand(self.divisor)}"

@@ -13,7 +13,7 @@ from compiler.ir.index import Axis, Symbol
 from compiler.ir.nests import Fill, Nest, Store
 from compiler.ir.node import Node, find, rebuild, replace, rewrite, substitute, walk
 from compiler.ir.reductions import Reduction
-from compiler.ir.scalar import TRUE, Buffer, Checked, Expr, Load, Select, in_range
+from compiler.ir.scalar import TRUE, Buffer, Checked, Expr, Load, Lookup, Select, in_range
 from compiler.ir.shapes import flatten
 from compiler.ir.stages import Stage
 
@@ -71,7 +71,8 @@ def _flat_nest(nest: Nest, flat: Mapping[Buffer, Buffer]) -> Nest:
 
 
 def _guarded_loads(values: tuple[Expr, ...]) -> set[Load]:
-    arms: list[Expr] = []
+    """The loads that may be out of bounds: those under a guard, and those whose indices come from data."""
+    arms: list[Expr] = [load for load in find(values, Load) if find(load.indices, Lookup)]
     for node in walk(values):
         if isinstance(node, Select | Checked):
             arms += (node.if_true, node.if_false) if isinstance(node, Select) else (node.value,)

@@ -76,6 +76,11 @@ def test_flattening_and_unflattening_undo_each_other(shape):
     assert all(map(within, unflatten(offset, shape), shape))
 
 
+def test_a_remainder_is_not_proved_below_a_divisor_that_may_be_zero():
+    assert not within(Axis("joined", n + m) % n, n)
+    assert within(Axis("flat", n * m) % n, n)
+
+
 def test_a_lane_cannot_carry_into_the_next_group():
     assert (i * 16 + Axis("lane", 16)) // 64 is i // 4
 
