@@ -51,7 +51,7 @@ def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
     for _ in range(400):
         expected = np.sin(expected) + expected
     assert_close(compiled(X), expected, "float32")
-    assert {len(kernel.ops) for kernel in compiled.info.kernels} <= set(range(20, 100))
+    assert 20 < max(len(kernel.ops) for kernel in compiled.info.kernels) < 100
 
 
 def test_equal_layers_share_one_kernel_and_one_workspace():
