@@ -33,6 +33,9 @@ class ValueInfo(BaseModel):
     dtype: str | None = None
     fields: list["ValueInfo"] | None = None
     value: Size | None = Field(default=None, description="Of a scalar that is a size, and so has no buffer.")
+    cache: int | None = Field(
+        default=None, description="A cache's place among the function's. A result may share it with a parameter."
+    )
     weight: bool = False
     shard: Shard | None = Field(default=None, description="Absent where each device holds the whole.")
 
@@ -72,11 +75,13 @@ class NativeInfo(BaseModel):
     """How to call a function in `model.so`; `model.h` says the same in C.
 
     Each rank's table of pointers holds the parameters and then the results, with tuples flattened and all that has
-    no buffer left out; then the content of `weights.safetensors`; then the memory that the work on weights fills.
+    no buffer left out; then the content of `weights.safetensors`; then the memory that the work on weights fills;
+    then the caches.
     """
 
     prefix: str = Field(description="The entry points are `<prefix>_prepare` and `<prefix>_run`.")
     symbols: list[str] = Field(description="The order of the table of sizes.")
+    caches: int = Field(default=0, description="How many caches the table holds.")
     prepared_bytes: Size = Field(description="The memory that `prepare` fills for `run`.")
     read_by_run: list[str] = Field(description="The parameters that `run` reads; the others may be null by then.")
 
@@ -88,7 +93,7 @@ class FunctionInfo(BaseModel):
     mesh: int | None = Field(description="The index of the mesh that the function runs on; none for one device.")
     placements: dict[str, str]
     collectives: list[CollectiveInfo]
-    kernels: list[KernelInfo] = Field(description="The launches of one call.")
+    kernels: list[KernelInfo] = Field(description="The launches of one call, with those of both arms of a branch.")
     bind_kernels: list[KernelInfo] = Field(description="Work on weights alone, done once in `bind`.")
     workspace_bytes: Size
     native: NativeInfo

@@ -63,7 +63,7 @@ def run_passes(source: str | bytes, mesh: MeshConfig, target: str, options: Comp
     llvm_ir = print_module(plans, functions, module.meshes, machine)
     code = compile_to_object(llvm_ir, machine)
     yield llvm_ir
-    yield (library := linking.link(code, machine, any(info.collectives for info in functions.values())))
+    yield (library := linking.link(code, machine, programs))
     yield package(module, functions, library, weights.file, target)
 
 

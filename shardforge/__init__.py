@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from api_schemas.diagnostics import CompileError, Diagnostic
 from shardforge.artifact import Artifact, ArtifactError
 from shardforge.compilation import compile
+from shardforge.runtime.caches import KVCache
 from shardforge.runtime.function import Function
 from shardforge.runtime.program import Program, load
 
@@ -21,6 +22,7 @@ __all__ = [
     "CompileError",
     "Diagnostic",
     "Function",
+    "KVCache",
     "Program",
     "compile",
     "load",

@@ -1,7 +1,7 @@
 """Writes `model.h`: the runtime's interface, and each function's tables of sizes and buffers as structs."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from api_schemas.manifest import POSITION, FunctionInfo, Size, ValueInfo
 from api_schemas.mesh import Mesh
@@ -36,6 +36,20 @@ void shardforge_destroy(shardforge_context *context);
 const char *shardforge_error(const shardforge_context *context);
 """
 
+_CACHES = """\
+/* Rows that persist between calls, on one rank. It takes the type of the first rows that it is given.
+ * A call that fails leaves it as it was. It serves one call at a time, and any function of the artifact. */
+typedef struct shardforge_cache shardforge_cache;
+
+/* An empty cache, or NULL without memory. */
+shardforge_cache *shardforge_cache_create(void);
+void shardforge_cache_destroy(shardforge_cache *cache);
+/* The count of rows. */
+int64_t shardforge_cache_length(const shardforge_cache *cache);
+/* Forgets the rows and their type, and keeps the memory. */
+void shardforge_cache_reset(shardforge_cache *cache);
+"""
+
 _CLOSING = """
 #ifdef __cplusplus
 }
@@ -56,15 +70,18 @@ using virtual void volatile wchar_t while xor xor_eq
 """.split()
 
 
-def write_header(target: str, functions: Iterable[FunctionInfo], meshes: Sequence[Mesh]) -> str:
+def write_header(target: str, functions: Collection[FunctionInfo], meshes: Sequence[Mesh]) -> str:
     lines = [line for info in functions for line in _function(info, None if info.mesh is None else meshes[info.mesh])]
-    return "\n".join([_OPENING.format(target=target), *lines]) + _CLOSING
+    caches = [_CACHES] * any(info.native.caches for info in functions)
+    return "\n".join([_OPENING.format(target=target), *caches, *lines]) + _CLOSING
 
 
 def _function(info: FunctionInfo, mesh: Mesh | None) -> Iterator[str]:
     prefix, params, results = info.native.prefix, _buffers(info.params), _buffers(info.results)
     symbols = dict(zip(info.native.symbols, identifiers(info.native.symbols, _RESERVED), strict=True))
-    names = identifiers([value.name for value in params + results], [*_RESERVED, "constants", "prepared"])
+    caches = _caches(info)
+    reserved = [*_RESERVED, "constants", "prepared", "shardforge_cache"]
+    names = identifiers([*(value.name for value in params + results), *(name for name, _ in caches)], reserved)
     devices = mesh.device_ids if mesh else (0,)
 
     yield f"enum {{ {prefix}_ranks = {len(devices)} }};"
@@ -73,12 +90,14 @@ def _function(info: FunctionInfo, mesh: Mesh | None) -> Iterator[str]:
     yield "\ntypedef struct {"
     yield from (f"  int64_t {name};" for name in symbols.values() or ["unused"])
     yield f"}} {prefix}_sizes;\n\ntypedef struct {{"
-    for number, (value, name) in enumerate(zip(params + results, names, strict=True)):
+    for number, (value, name) in enumerate(zip(params + results, names, strict=False)):
         qualifier, role = ("const ", "weight" if value.weight else "input") if number < len(params) else ("", "result")
         element = _C_TYPES.get(value.dtype or "", f"{value.dtype}_t")
         yield f"  {qualifier}{element} *{name}; /* {role}: {_extent(value, symbols)} */"
     yield "  const void *constants; /* the content of weights.safetensors, if the artifact has that file */"
     yield "  void *prepared; /* written by prepare and read by run; fastest at a multiple of 64 bytes */"
+    for name, (_, role) in zip(names[len(params + results) :], caches, strict=True):
+        yield f"  shardforge_cache *{name}; /* {role} */"
     yield f"}} {prefix}_buffers;\n"
 
     parameters = f"shardforge_context *, const {prefix}_sizes *, const {prefix}_buffers *"
@@ -91,6 +110,16 @@ def _function(info: FunctionInfo, mesh: Mesh | None) -> Iterator[str]:
 
 def _buffers(values: Sequence[ValueInfo]) -> list[ValueInfo]:
     return [leaf for value in values for leaf in value.leaves() if leaf.has_buffer]
+
+
+def _caches(info: FunctionInfo) -> list[tuple[str, str]]:
+    """The first name and the role of each of the function's caches, in order."""
+    first: dict[int, tuple[str, str]] = {}
+    for values, role in ((info.params, "input: a cache"), (info.results, "result: an empty cache, to fill")):
+        for leaf in (leaf for value in values for leaf in value.leaves()):
+            if leaf.cache is not None:
+                first.setdefault(leaf.cache, (leaf.name, role))
+    return list(first.values())
 
 
 def _extent(value: ValueInfo, symbols: Mapping[str, str]) -> str:

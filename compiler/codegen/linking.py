@@ -4,11 +4,14 @@ import functools
 import importlib.util
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from compiler.codegen.llvm.backend import compile_to_object
 from compiler.codegen.llvm.primitives import LIBM
+from compiler.ir.branches import all_steps
+from compiler.ir.caches import CacheStep
+from compiler.ir.stages import Collective, Program
 from compiler.machine import Machine
 
 RUNTIME = Path(__file__).parent / "runtime"
@@ -16,15 +19,22 @@ RUNTIME = Path(__file__).parent / "runtime"
 # All that model.so may take from the system. It is linked against stand-ins that define just these names, so it
 # depends on no version of any library, links for any target, and fails here if LLVM called a helper that is missing.
 _SYSTEM_LIBRARIES = {
-    "libc.so.6": ("__register_atfork", "aligned_alloc", "calloc", "free", "memcpy", "memset", "sched_yield", "syscall"),
+    "libc.so.6": (
+        "__register_atfork", "aligned_alloc", "calloc", "free", "memcpy", "memset", "sched_yield", "snprintf", "strcmp",
+        "syscall",
+    ),
     "libpthread.so.0": ("pthread_create", "pthread_join"),
     "libm.so.6": LIBM,
-}
+}  # fmt: skip
 
 
-def link(code: bytes, machine: Machine, has_collectives: bool) -> bytes:
+def link(code: bytes, machine: Machine, programs: Sequence[Program]) -> bytes:
     inputs = {"model.o": code, **_runtime_object("context", machine), **_stand_ins(machine)}
-    inputs |= _runtime_object("collectives", machine) if has_collectives else {}
+    steps = [step for program in programs for step in all_steps(program.steps)]
+    if any(isinstance(step, Collective) for step in steps):
+        inputs |= _runtime_object("collectives", machine)
+    if any(isinstance(step, CacheStep) for step in steps) or any(program.caches for program in programs):
+        inputs |= _runtime_object("caches", machine)
     # `nodelete`: the runtime's fork handler must outlive a `dlclose`.
     flags = "-Bsymbolic", "-z", "defs", "-z", "nodelete", "-z", "noexecstack", "--gc-sections", "--threads=1"
     return _run_tool(inputs, "ld.lld", "-shared", *flags, *inputs)
@@ -32,7 +42,7 @@ def link(code: bytes, machine: Machine, has_collectives: bool) -> bytes:
 
 def warm_up(machine: Machine) -> None:
     _stand_ins(machine)
-    for name in ("context", "collectives"):
+    for name in ("context", "collectives", "caches"):
         _runtime_object(name, machine)
 
 

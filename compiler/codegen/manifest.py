@@ -12,6 +12,7 @@ from api_schemas.manifest import (
     Size,
     ValueInfo,
 )
+from compiler.ir.branches import all_steps
 from compiler.ir.graph import Function, Module, Port
 from compiler.ir.index import Index
 from compiler.ir.loops import Launch
@@ -40,7 +41,7 @@ def describe_functions(module: Module, plans: Sequence[Plan]) -> dict[str, Funct
 
 
 def _describe(function: Function, plan: Plan, identifier: str) -> FunctionInfo:
-    program = plan.program
+    program, steps = plan.program, list(all_steps(plan.program.steps))
     inputs, outputs = iter(program.inputs), iter(program.outputs)
     returns_tuple = function.result.kind == "tuple"
     tensors = [leaf for port in function.params for leaf in port.leaves() if leaf.buffer]
@@ -57,13 +58,14 @@ def _describe(function: Function, plan: Plan, identifier: str) -> FunctionInfo:
             for name, value in function.names.items()
             if value in function.placements
         },
-        collectives=[_collective(step, function.mesh or 0) for step in program.steps if isinstance(step, Collective)],
-        kernels=_kernels(program.steps, program.unfused),
+        collectives=[_collective(step, function.mesh or 0) for step in steps if isinstance(step, Collective)],
+        kernels=_kernels(steps, program.unfused),
         bind_kernels=_kernels(program.setup, program.unfused),
-        workspace_bytes=_size(plan.run.workspace_bytes),
+        workspace_bytes=_size(plan.run.peak_bytes),
         native=NativeInfo(
             prefix=f"shardforge_{identifier}",
             symbols=[symbol.name for symbol in program.symbols],
+            caches=len(program.caches),
             prepared_bytes=_size(plan.prepared_bytes),
             read_by_run=[port.name for port, shard in zip(tensors, program.inputs, strict=False) if shard in read],
         ),
@@ -75,6 +77,8 @@ def _value(port: Port, shards: Iterator[Buffer], program: Program, is_weight: bo
     info = ValueInfo(name=port.name, kind=port.kind, weight=is_weight)
     if port.kind == "tuple":
         info.fields = [_value(field, shards, program, is_weight) for field in port.fields]
+    elif port.cache:
+        info.cache, info.weight = program.caches.index(port.cache), False
     elif port.buffer is None and port.kind == "scalar":
         info.shape, info.dtype, info.value = [], "int64", _size(port.sizes[0])
     elif port.buffer is None:

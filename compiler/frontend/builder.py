@@ -2,25 +2,26 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from numpy.typing import NDArray
 
 from compiler.errors import Location, UserError
+from compiler.ir.branches import MAX_DEPTH
 from compiler.ir.dtypes import DType
-from compiler.ir.graph import Attribute, Function, Operation, Port
+from compiler.ir.graph import Attribute, Function, Operation, Port, Region
 from compiler.ir.index import Symbol, interval
-from compiler.ir.node import nodes_in
+from compiler.ir.node import find, nodes_in
 from compiler.ir.placement import Placement
-from compiler.ir.scalar import Buffer, at_most, const
-from compiler.ir.shapes import Shape, shape_text
-from compiler.ir.stages import Origin, Require, Step
+from compiler.ir.scalar import Buffer, Expr, at_most, const
+from compiler.ir.shapes import MAX_RANK, Shape, shape_text
+from compiler.ir.stages import Cache, Origin, Require, Step
 from compiler.ops.layout import identity
 from compiler.ops.registry import Op
 from compiler.ops.tensor import Check, compute, name_stages, require
 
-MAX_RANK = 16
 MAX_ELEMENTS = 2**56
 """Far beyond any memory, and low enough that no offset in bytes overflows 64 bits."""
 
@@ -31,6 +32,7 @@ class FunctionBuilder:
         self.location = location
         self._numbers = itertools.count()
         self._operations: list[Operation] = []
+        self._depth = 0
         self._constants: dict[Buffer, NDArray[Any]] = {}
         self._buffers_of_arrays: dict[int, Buffer] = {}
         self._names: dict[str, Buffer] = {}
@@ -40,6 +42,9 @@ class FunctionBuilder:
     def new_buffer(self, shape: Shape, dtype: DType) -> Buffer:
         check_shape(shape)
         return Buffer(self._new_name(), shape, dtype)
+
+    def new_cache(self, label: str) -> Cache:
+        return Cache(self._new_name(), label)
 
     def apply(self, name: str, op: Op, arguments: Mapping[str, Attribute], location: Location | None) -> Any:
         """Trace one use of an op. The result is a buffer, or a tuple of them."""
@@ -74,6 +79,23 @@ class FunctionBuilder:
         """Append an op that only checks sizes."""
         steps = [Require((Origin(name, location),), (), check.condition, check.message) for check in checks]
         self.add(name, arguments, (), steps, location)
+
+    @contextmanager
+    def region(self) -> Iterator[list[Operation]]:
+        """Gives the ops that the block adds, in place of adding them to the function."""
+        if self._depth == MAX_DEPTH:
+            raise UserError(f"branches nest more than {MAX_DEPTH} deep", "choose among the values with R.where")
+        outer, self._operations, self._depth = self._operations, [], self._depth + 1
+        try:
+            yield self._operations
+        finally:
+            self._operations, self._depth = outer, self._depth - 1
+
+    def branch(
+        self, condition: Expr, regions: tuple[Region, ...], results: tuple[Buffer, ...], location: Location | None
+    ) -> None:
+        operands = tuple(find(condition, Buffer))
+        self._operations.append(Operation("if", {"condition": condition}, operands, results, (), location, regions))
 
     def constant(self, array: NDArray[Any], location: Location | None) -> Buffer:
         """A scalar becomes part of the code. Anything larger ships with the artifact, as a weight."""

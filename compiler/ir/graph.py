@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from numpy.typing import NDArray
@@ -15,7 +16,7 @@ from compiler.ir.index import Symbol
 from compiler.ir.placement import Placement
 from compiler.ir.scalar import Buffer
 from compiler.ir.shapes import Shape
-from compiler.ir.stages import Step
+from compiler.ir.stages import Cache, Origin, Step, copy
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,12 @@ class Port:
     """
 
     name: str
-    kind: Literal["tensor", "shape", "scalar", "tuple"]
+    kind: Literal["tensor", "shape", "scalar", "tuple", "cache"]
     buffer: Buffer | None = None
     sizes: Shape = ()
     fields: tuple[Port, ...] = ()
     is_weight: bool = False
+    cache: Cache | None = None
 
     def leaves(self) -> Iterator[Port]:
         if self.kind != "tuple":
@@ -57,6 +59,27 @@ class Operation:
     results: tuple[Buffer, ...]
     body: tuple[Step, ...]
     location: Location | None
+    regions: tuple[Region, ...] = ()
+    """An `if` has these two in place of a body. Its argument "condition" chooses the one that runs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """It may read any value from before it. Only its `results` are seen after it, as those of its operation."""
+
+    operations: tuple[Operation, ...]
+    results: tuple[Buffer, ...]
+
+
+def _flattened(operations: Iterable[Operation]) -> Iterator[Operation]:
+    for operation in operations:
+        if not operation.regions:
+            yield operation
+        for region in operation.regions:
+            yield from _flattened(region.operations)
+            for source, result in zip(region.results, operation.results, strict=True):
+                body = (copy(source, result, (Origin(operation.op, operation.location),)),)
+                yield Operation(operation.op, {}, (source,), (result,), body, operation.location)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +101,17 @@ class Function:
     @property
     def inputs(self) -> tuple[Buffer, ...]:
         return (*(buffer for port in self.params for buffer in port.buffers), *self.constants)
+
+    @property
+    def caches(self) -> tuple[Cache, ...]:
+        """Those that the caller holds."""
+        leaves = (leaf for port in (*self.params, self.result) for leaf in port.leaves())
+        return tuple(dict.fromkeys(leaf.cache for leaf in leaves if leaf.cache))
+
+    @cached_property
+    def dataflow(self) -> tuple[Operation, ...]:
+        """Every link between values: the operations of all regions, and a copy for each result of a region."""
+        return tuple(_flattened(self.operations))
 
     @property
     def weights(self) -> frozenset[Buffer]:

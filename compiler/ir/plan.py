@@ -1,32 +1,51 @@
 """The host plan: all that a call does, in order, and where each buffer lives."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import reduce
 
-from compiler.ir.index import Index
+from compiler.ir.branches import Branch
+from compiler.ir.index import Index, maximum
 from compiler.ir.scalar import Buffer
-from compiler.ir.stages import Program, Step
+from compiler.ir.stages import Cache, Program, Step
 
 
 @dataclass(frozen=True)
 class Phase:
-    """Checks, launches and collectives, and the offsets of the buffers that live in the workspace meanwhile."""
+    """Checks, launches and collectives, and the offsets of the buffers that live in the workspace meanwhile.
+
+    Each arm of a branch is a phase, with a workspace that is allocated only if the arm runs.
+    """
 
     steps: tuple[Step, ...]
     offsets: Mapping[Buffer, Index]
     workspace_bytes: Index
+    arms: Mapping[Branch, tuple[Phase, ...]]
+
+    @property
+    def peak_bytes(self) -> Index:
+        """With the arms that need the most. The sizes in one that does not run may be negative."""
+        peaks: list[Index] = [0, *(arm.peak_bytes for arms in self.arms.values() for arm in arms)]
+        return self.workspace_bytes + reduce(maximum, dict.fromkeys(peaks))
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The caller passes either phase a table of pointers: the parameters, the results, the file of constants, and
-    the memory that `prepare` fills. So the table depends on the function's signature, and not on how it was compiled.
+    """The caller passes either phase a table of pointers: the parameters, the results, the file of constants, the
+    memory that `prepare` fills, and the caches. So the table depends only on the function's signature.
     """
 
     program: Program
     slots: int
     homes: Mapping[Buffer, tuple[int, Index]]
     """The slot and the offset in bytes of each buffer in the caller's memory."""
+    cache_slots: Mapping[Cache, int]
+    local_caches: Mapping[Cache, int]
+    """A number for each cache that ends with the call."""
+    views: Mapping[Buffer, Cache]
+    """The buffers that lie at the start of a cache."""
     prepared_bytes: Index
     prepare: Phase
     run: Phase

@@ -6,11 +6,13 @@ import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from compiler.ir.branches import Branch
+from compiler.ir.caches import Append, Create, View
 from compiler.ir.graph import Function, Module, Port
 from compiler.ir.loops import Assign, Call, Define, Fail, For, If, Kernel, Launch, Let, Routine, Statement, Write
 from compiler.ir.nests import Fill, Nest, Store
 from compiler.ir.node import Node, find, walk
-from compiler.ir.plan import Plan
+from compiler.ir.plan import Phase, Plan
 from compiler.ir.reductions import Reducer
 from compiler.ir.scalar import TRUE, Buffer, Expr
 from compiler.ir.shapes import shape_text
@@ -45,9 +47,16 @@ def _lines(result: object) -> Iterator[str]:
             yield from _indented(
                 f"{_typed(buffer)} at {offset} of slot {slot}" for buffer, (slot, offset) in homes.items()
             )
-            for name, phase in (("setup", prepare), ("call", run)):
-                yield f"workspace of the {name}: {phase.workspace_bytes} bytes"
-                yield from _indented(f"{_typed(buffer)} at {offset}" for buffer, offset in phase.offsets.items())
+            yield from _phase("the setup", prepare)
+            yield from _phase("the call", run)
+
+
+def _phase(name: str, phase: Phase) -> Iterator[str]:
+    yield f"workspace of {name}: {phase.workspace_bytes} bytes"
+    yield from _indented(f"{_typed(buffer)} at {offset}" for buffer, offset in phase.offsets.items())
+    for branch, arms in phase.arms.items():
+        for which, arm in zip(("first", "second"), arms, strict=True):
+            yield from _indented(_phase(f"the {which} arm of {branch.origins[0]}", arm))
 
 
 def _indented(lines: Iterable[str]) -> Iterator[str]:
@@ -113,6 +122,16 @@ def _step(step: Step) -> Iterator[str]:
         case Collective(kind=kind, source=source, mesh_axes=mesh_axes):
             how = step.reducer or f"dim={step.dim}, chunk={step.chunk}"
             yield f"{outputs} = {kind}({source.name}, {how}, mesh_axes={list(mesh_axes)})"
+        case Branch(condition=condition, arms=arms):
+            for opening, arm in zip((f"{outputs or '()'} = if {condition}:", "else:"), arms, strict=True):
+                yield opening
+                yield from _indented(itertools.chain.from_iterable(map(_step, arm)))
+        case Create(cache=cache, rows=rows, reserve=reserve, fill=fill):
+            yield f"cache {cache.name} = create({rows.name}, reserve={reserve}, fill={fill})"
+        case Append(cache=cache, rows=rows):
+            yield f"append {rows.name} to cache {cache.name}"
+        case View(cache=cache):
+            yield f"{outputs} = view of cache {cache.name}"
         case Launch(kernel=kernel, inputs=inputs, sizes=sizes):
             yield f"{outputs} = launch {kernel.name}({_names(inputs)}; {', '.join(map(str, sizes))})"
         case _:

@@ -9,6 +9,8 @@ from compiler.ir.node import free_variables, substitute
 
 Shape: TypeAlias = tuple[Index, ...]
 
+MAX_RANK = 16
+
 DEVICE = Symbol(POSITION)
 """The row-major position, in its mesh, of the device that runs the code."""
 

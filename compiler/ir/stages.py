@@ -100,6 +100,14 @@ class Collective(Step):
     chunk: Index = 0
 
 
+class Cache(Node):
+    """Rows that outlive a call. Its name is unique in its function, but two parameters may be one cache."""
+
+    name: str
+    label: str
+    """What messages call it."""
+
+
 @dataclass(frozen=True)
 class Block:
     """Where a shard starts in its whole tensor, and into how many parts each dimension of that is cut."""
@@ -123,6 +131,8 @@ class Program:
     """The inputs and outputs that are shards, and not whole."""
     unlifted: frozenset[Buffer] = frozenset()
     """Buffers that must not move into the setup."""
+    caches: tuple[Cache, ...] = ()
+    """Those that the caller holds: the parameters, and then any others that are returned."""
     setup: tuple[Step, ...] = ()
     """Work on weights alone, done once ahead of `steps`."""
     unfused: Mapping[Buffer, str] = field(default_factory=dict)

@@ -5,18 +5,22 @@
 - A stage has a value of the right dtype for each output, and a point for each of its elements.
 - A load has an index for each dimension.
 - An operation reads only its operands, and a placement splits only dimensions that exist.
-- Each buffer of a plan is either the caller's or in the workspace.
+- Each arm of a branch writes all of its outputs, and nothing after the branch reads what else the arm writes.
+- Each buffer of a plan is the caller's, in a cache, or in the workspace of its own phase or of one around it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections import ChainMap
+from collections.abc import Container, Iterable, Iterator, Sequence
+from functools import partial
 
-from compiler.ir.graph import Function, Module
+from compiler.ir.branches import Branch
+from compiler.ir.graph import Function, Module, Operation
 from compiler.ir.index import Symbol
 from compiler.ir.loops import THREADS
-from compiler.ir.plan import Plan
-from compiler.ir.scalar import Buffer
+from compiler.ir.plan import Phase, Plan
+from compiler.ir.scalar import Buffer, Expr
 from compiler.ir.shapes import DEVICE, volume
-from compiler.ir.stages import Program, Stage, Step
+from compiler.ir.stages import Origin, Program, Stage, Step, copy
 
 
 class InvalidIR(AssertionError):
@@ -32,23 +36,42 @@ def verify(result: object) -> None:
         case Function():
             _function(result)
         case Program():
-            _steps(result.setup, result.symbols, result.weights, ())
-            _steps(result.steps, result.symbols, result.inputs + result.prepared, result.outputs)
+            _steps(result.setup, result.symbols, _named(result.weights), ())
+            _steps(result.steps, result.symbols, _named(result.inputs + result.prepared), result.outputs)
             _require(
                 len(set(result.inputs + result.outputs)) == len(result.inputs + result.outputs),
                 "a buffer is passed twice",
             )
-        case Plan(program=program, homes=homes, prepare=prepare, run=run):
-            verify(program)
-            for phase in (prepare, run):
-                for buffer in (buffer for step in phase.steps for buffer in step.inputs + step.outputs):
-                    _require((buffer in homes) != (buffer in phase.offsets), f"{buffer.name} needs exactly one place")
+        case Plan():
+            verify(result.program)
+            for phase in (result.prepare, result.run):
+                _phase(phase, [result.homes, result.views])
+
+
+def _phase(phase: Phase, outer: Sequence[Container[Buffer]]) -> None:
+    places = [*outer, phase.offsets]
+    for buffer in (buffer for step in phase.steps for buffer in step.inputs + step.outputs):
+        _require(sum(buffer in place for place in places) == 1, f"{buffer.name} needs exactly one place")
+    for arm in (arm for arms in phase.arms.values() for arm in arms):
+        _phase(arm, places)
+
+
+def _steps_of(operations: Iterable[Operation]) -> Iterator[Step]:
+    for operation in operations:
+        yield from operation.body
+        if operation.regions:
+            origins, condition = (Origin(operation.op, operation.location),), operation.arguments["condition"]
+            assert isinstance(condition, Expr)
+            arms = tuple(
+                (*_steps_of(region.operations), *map(partial(copy, origins=origins), region.results, operation.results))
+                for region in operation.regions
+            )
+            yield Branch(origins, operation.results, condition, arms)
 
 
 def _function(function: Function) -> None:
-    steps = [step for operation in function.operations for step in operation.body]
-    _steps(steps, function.symbols, function.inputs, function.result.buffers)
-    for operation in function.operations:
+    _steps(_steps_of(function.operations), function.symbols, _named(function.inputs), function.result.buffers)
+    for operation in function.dataflow:
         own = {*operation.operands, *(output for step in operation.body for output in step.outputs)}
         _require(
             all(own.issuperset(step.inputs) for step in operation.body), f"{operation.op} reads more than its operands"
@@ -57,15 +80,20 @@ def _function(function: Function) -> None:
         _require(all(dim is None or dim < len(buffer.shape) for dim in placement.dims), f"{buffer.name} is misplaced")
 
 
+def _named(buffers: Iterable[Buffer]) -> ChainMap[str, Buffer]:
+    return ChainMap({buffer.name: buffer for buffer in buffers})
+
+
 def _steps(
-    steps: Sequence[Step], symbols: Sequence[Symbol], inputs: Iterable[Buffer], outputs: Iterable[Buffer]
+    steps: Iterable[Step], symbols: Sequence[Symbol], written: ChainMap[str, Buffer], outputs: Iterable[Buffer]
 ) -> None:
-    written = {buffer.name: buffer for buffer in inputs}
     variables = {*symbols, DEVICE, THREADS}
     for step in steps:
         _require(step.free <= variables, f"{step.origins[-1]} mentions {set(step.free - variables)}")
         for buffer in step.inputs:
             _require(written.get(buffer.name) is buffer, f"{buffer.name} is read before it is written")
+        for arm in step.arms if isinstance(step, Branch) else ():
+            _steps(arm, symbols, written.new_child(), step.outputs)
         for buffer in step.outputs:
             _require(buffer.name not in written, f"{buffer.name} is written twice")
             written[buffer.name] = buffer

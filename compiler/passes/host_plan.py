@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 
+from compiler.ir.branches import Branch, all_steps
+from compiler.ir.caches import Create, View
 from compiler.ir.index import Index
 from compiler.ir.plan import Phase, Plan
 from compiler.ir.scalar import Buffer
-from compiler.ir.stages import Program
+from compiler.ir.stages import Program, Step
 from compiler.passes.memory import end_to_end, plan_workspace
 
 
@@ -16,5 +18,27 @@ def plan_host(program: Program, constants: Mapping[Buffer, int]) -> Plan:
     homes: dict[Buffer, tuple[int, Index]] = {buffer: (slot, 0) for slot, buffer in enumerate(passed)}
     homes |= {buffer: (len(passed), offset) for buffer, offset in constants.items()}
     homes |= {buffer: (len(passed) + 1, offset) for buffer, offset in prepared.items()}
-    prepare, run = (Phase(steps, *plan_workspace(steps, homes)) for steps in (program.setup, program.steps))
-    return Plan(program, len(passed) + 2, homes, prepared_bytes, prepare, run)
+    cache_slots = {cache: slot for slot, cache in enumerate(program.caches, len(passed) + 2)}
+    steps = list(all_steps(program.steps))
+    local = [step.cache for step in steps if isinstance(step, Create) and step.cache not in cache_slots]
+    views = {step.outputs[0]: step.cache for step in steps if isinstance(step, View)}
+    outside = {*homes, *views}
+    return Plan(
+        program=program,
+        slots=len(passed) + 2 + len(cache_slots),
+        homes=homes,
+        cache_slots=cache_slots,
+        local_caches={cache: number for number, cache in enumerate(local)},
+        views=views,
+        prepared_bytes=prepared_bytes,
+        prepare=_phase(program.setup, outside),
+        run=_phase(program.steps, outside),
+    )
+
+
+def _phase(steps: tuple[Step, ...], placed: set[Buffer]) -> Phase:
+    """Adds the buffers that it places to `placed`."""
+    offsets, workspace_bytes = plan_workspace(steps, placed)
+    placed.update(offsets)
+    arms = {step: tuple(_phase(arm, placed) for arm in step.arms) for step in steps if isinstance(step, Branch)}
+    return Phase(steps, offsets, workspace_bytes, arms)

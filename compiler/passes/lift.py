@@ -5,39 +5,25 @@ stays in the call, where it fuses into its consumer.
 """
 
 import dataclasses
+from collections.abc import Sequence
+from functools import partial
 
+from compiler.ir.branches import Branch, all_steps
+from compiler.ir.loops import Fail
 from compiler.ir.nests import Nest
-from compiler.ir.node import free_variables, replace
-from compiler.ir.scalar import Buffer
+from compiler.ir.node import free_variables, replace, walk
+from compiler.ir.scalar import Buffer, Checked
 from compiler.ir.shapes import DEVICE, estimate
 from compiler.ir.stages import Program, Require, Stage, Step, copy
 from compiler.passes.simplify import needed_steps
 
 
 def lift_weight_work(program: Program) -> Program:
-    known_sizes = free_variables(tuple(program.weights)) | {DEVICE}
-    # For each value that depends on weights alone: the nearest values, itself included, that are small enough to keep.
-    sources = {weight: frozenset([weight]) for weight in program.weights}
-    early: list[Step] = []
-    late: list[Step] = []
-    for step in program.steps:
-        is_early = (
-            isinstance(step, Stage | Nest | Require)
-            and step.free <= known_sizes
-            and all(map(sources.__contains__, step.inputs))
-            and program.unlifted.isdisjoint(step.outputs)
-        )
-        if is_early:
-            early.append(step)
-            made_from = frozenset().union(*(sources[buffer] for buffer in step.inputs))
-            if made_from and _bytes(frozenset(step.outputs)) <= _bytes(made_from):
-                sources |= {output: frozenset([output]) for output in step.outputs}
-                continue
-            sources |= dict.fromkeys(step.outputs, made_from)
-        late.append(step)
+    lifter = _Lifter(program)
+    late, early = lifter.remaining(program.steps), lifter.early
 
     # A result is new memory on each call, so one that the setup makes is copied out.
-    produced = {output for step in late for output in step.outputs}
+    produced = {output for step in all_steps(late) for output in step.outputs}
     kept = {
         each: Buffer(f"{each.name}.kept", each.shape, each.dtype) for each in program.outputs if each not in produced
     }
@@ -49,6 +35,45 @@ def lift_weight_work(program: Program) -> Program:
     private = {each: Buffer(f"{each.name}.setup", each.shape, each.dtype) for each in origins if each in produced}
     setup = needed_steps(replace(tuple(early), kept | private), (buffer for step in steps for buffer in step.inputs))
     return dataclasses.replace(program, steps=steps, setup=setup if any(step.outputs for step in setup) else ())
+
+
+class _Lifter:
+    def __init__(self, program: Program) -> None:
+        self.early: list[Step] = []
+        self._known_sizes = free_variables(tuple(program.weights)) | {DEVICE}
+        self._unlifted = set(program.unlifted)
+        # For each value that depends on weights alone: the nearest values, itself included, that are worth keeping.
+        self._sources = {weight: frozenset([weight]) for weight in program.weights}
+
+    def remaining(self, steps: Sequence[Step], is_conditional: bool = False) -> list[Step]:
+        """The steps that stay in the call. Those that the setup can run are added to `early`; some may be both."""
+        late: list[Step] = []
+        for step in steps:
+            if isinstance(step, Branch):
+                self._unlifted.update(step.outputs)
+                step = step.map_arms(partial(self.remaining, is_conditional=True))
+            elif self._is_early(step) and (not is_conditional or _cannot_fail(step)):
+                self.early.append(step)
+                made_from = frozenset().union(*(self._sources[buffer] for buffer in step.inputs))
+                if made_from and _bytes(frozenset(step.outputs)) <= _bytes(made_from):
+                    self._sources |= {output: frozenset([output]) for output in step.outputs}
+                    continue
+                self._sources |= dict.fromkeys(step.outputs, made_from)
+            late.append(step)
+        return late
+
+    def _is_early(self, step: Step) -> bool:
+        return (
+            isinstance(step, Stage | Nest | Require)
+            and step.free <= self._known_sizes
+            and all(map(self._sources.__contains__, step.inputs))
+            and self._unlifted.isdisjoint(step.outputs)
+        )
+
+
+def _cannot_fail(step: Step) -> bool:
+    """Whether the step may run although its arm does not: it checks nothing, and no check of sizes guards it."""
+    return step.free <= {DEVICE} and not any(isinstance(node, Require | Checked | Fail) for node in walk(step))
 
 
 def _bytes(buffers: frozenset[Buffer]) -> int:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from compiler.ir.branches import map_steps
 from compiler.ir.index import Symbol
 from compiler.ir.loops import THREADS, Kernel, Launch
 from compiler.ir.nests import Nest
@@ -34,7 +35,7 @@ class Scheduler:
         return dataclasses.replace(program, steps=self._launches(program.steps), setup=self._launches(program.setup))
 
     def _launches(self, steps: Sequence[Step]) -> tuple[Step, ...]:
-        return tuple(self._launch(step) if isinstance(step, Stage | Nest) else step for step in steps)
+        return map_steps(lambda step: self._launch(step) if isinstance(step, Stage | Nest) else step, steps)
 
     def _launch(self, step: Stage | Nest) -> Step:
         if volume(step.axes) == 0:

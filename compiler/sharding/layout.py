@@ -61,6 +61,10 @@ Layout: TypeAlias = tuple[Split | None, ...]
 """For each dimension of a tensor, how it is split, if it is."""
 
 
+def whole(shape: Shape) -> Layout:
+    return (None,) * len(shape)
+
+
 def local_shape(shape: Shape, layout: Layout) -> Shape:
     return tuple(split.length(size) if split else size for size, split in zip(shape, layout, strict=True))
 

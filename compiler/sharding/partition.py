@@ -5,57 +5,100 @@ is used as a value gets the shard's offset back; and a reduction over a split ax
 so that whatever comes after it, such as a bias or a division by the count, happens once.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from api_schemas.mesh import Mesh
+from compiler.ir.branches import Branch
+from compiler.ir.caches import View
 from compiler.ir.graph import Function, Operation
 from compiler.ir.index import Axis, Index, common_factor
-from compiler.ir.node import Node, rewrite
+from compiler.ir.node import Node, replace, rewrite
 from compiler.ir.reductions import Reduction
-from compiler.ir.scalar import Buffer, Load
-from compiler.ir.stages import Block, Collective, Origin, Program, Stage, Step, copy
+from compiler.ir.scalar import Buffer, Expr, Load
+from compiler.ir.stages import Collective, Origin, Program, Stage, Step, copy
 from compiler.sharding.classes import Classes
 from compiler.sharding.factors import Factor, choose, factors_of, partial_reducer
-from compiler.sharding.layout import Layout, Split, block_of, local_offset
+from compiler.sharding.layout import Layout, Split, block_of, local_offset, whole
 from compiler.sharding.resharding import Shards
+
+_Splits: TypeAlias = Mapping[Operation, Mapping[Factor, Split]]
 
 
 def partition(function: Function, meshes: Sequence[Mesh]) -> Program:
     """Each of the program's outputs is a buffer of its own, which is no input."""
+    splits, homes = ({}, {}) if function.mesh is None else _plan_splits(function, meshes[function.mesh])
+    # Every device sees the whole file of constants, and takes its block from there.
+    shards = Shards(homes | {value: whole(value.shape) for value in function.constants})
+    inputs = tuple(shards.hold(value, shards.home(value)) for value in function.inputs)
+    _emit(function.operations, splits, shards)
+
     returned, at_exit = function.result.buffers, Origin("return", function.location)
-    steps: list[Step] = []
-    blocks: dict[Buffer, Block] = {}
-    if function.mesh is None:
-        steps += [step for operation in function.operations for step in operation.body]
-        local = {value: value for value in function.inputs + returned}
-        unlifted = function.unlifted
-    else:
-        splits, homes = _plan_splits(function, meshes[function.mesh])
-        # Every device sees the whole file of constants, and takes its block from there.
-        homes |= {value: (None,) * len(value.shape) for value in function.constants}
-        shards = Shards(homes, steps)
-        for value in function.inputs:
-            shards.hold(value, homes[value])
-        for operation in function.operations:
-            _Localiser(operation, splits[operation], shards, steps).run()
-        local = {value: shards.at_home(value, at_exit) for value in function.inputs + returned}
-        blocks = {local[value]: block_of(value.shape, homes[value]) for value in local if any(homes[value])}
-        unlifted = frozenset(map(shards.first, function.unlifted))
-
-    inputs = tuple(local[value] for value in function.inputs)
-    outputs: dict[Buffer, None] = {}
-    for shard in map(local.__getitem__, returned):
-        output = shard
-        if shard in outputs or shard in inputs:
-            output = Buffer(f"%result{len(outputs)}", shard.shape, shard.dtype)
-            steps.append(copy(shard, output, (at_exit,)))
-            blocks |= {output: blocks[shard]} if shard in blocks else {}
-        outputs[output] = None
-    weights = frozenset(local[value] for value in function.weights)
-    return Program(function.name, function.symbols, inputs, weights, tuple(outputs), tuple(steps), blocks, unlifted)
+    sources = [shards.at_home(value, at_exit) for value in returned]
+    outputs = _own_buffers(sources, shards.steps, at_exit, (f"%result{number}" for number in itertools.count()))
+    return Program(
+        name=function.name,
+        symbols=function.symbols,
+        inputs=inputs,
+        weights=frozenset(shards.first[value] for value in function.weights),
+        outputs=outputs,
+        steps=tuple(shards.steps),
+        blocks={
+            shard: block_of(value.shape, shards.home(value))
+            for value, shard in zip(function.inputs + returned, inputs + outputs, strict=True)
+            if any(shards.home(value))
+        },
+        unlifted=frozenset(shards.first[value] for value in function.unlifted),
+        caches=function.caches,
+    )
 
 
-def _plan_splits(function: Function, mesh: Mesh) -> tuple[dict[Operation, dict[Factor, Split]], dict[Buffer, Layout]]:
+def _own_buffers(
+    sources: Sequence[Buffer], steps: list[Step], origin: Origin, names: Iterator[str]
+) -> tuple[Buffer, ...]:
+    """A distinct buffer for each source, that `steps` write to memory of the plan's choice. Adds the copies needed."""
+    unclaimed = {buffer for step in steps if not isinstance(step, View) for buffer in step.outputs}
+    buffers = []
+    for source in sources:
+        buffers.append(source if source in unclaimed else Buffer(next(names), source.shape, source.dtype))
+        if source not in unclaimed:
+            steps.append(copy(source, buffers[-1], (origin,)))
+        unclaimed.discard(source)
+    return tuple(buffers)
+
+
+def _emit(operations: Sequence[Operation], splits: _Splits, shards: Shards) -> None:
+    for operation in operations:
+        if operation.regions:
+            _emit_branch(operation, splits, shards)
+        elif operation in splits:
+            _Localiser(operation, splits[operation], shards).run()
+        else:
+            # There is no mesh.
+            shards.steps += operation.body
+            for value in (output for step in operation.body for output in step.outputs):
+                shards.hold(value, whole(value.shape))
+
+
+def _emit_branch(operation: Operation, splits: _Splits, shards: Shards) -> None:
+    """Either arm leaves each result in the layout of the branch's own."""
+    origin, condition = Origin(operation.op, operation.location), operation.arguments["condition"]
+    assert isinstance(condition, Expr)
+    local = {value: shards.get(value, whole(value.shape), origin) for value in operation.operands}
+    layouts = [shards.home(result) for result in operation.results]
+    outputs = tuple(map(shards.hold, operation.results, layouts))
+    arms = []
+    for region in operation.regions:
+        with shards.region() as steps:
+            _emit(region.operations, splits, shards)
+            sources = [shards.get(value, layout, origin) for value, layout in zip(region.results, layouts, strict=True)]
+        written = _own_buffers(sources, steps, origin, (f"{output.name}.copy" for output in outputs))
+        arms.append(replace(tuple(steps), dict(zip(written, outputs, strict=True))))
+    shards.steps.append(Branch((origin,), outputs, replace(condition, local), tuple(arms)))
+
+
+def _plan_splits(function: Function, mesh: Mesh) -> tuple[_Splits, dict[Buffer, Layout]]:
     """The factors that each operation is split along, and the layout of each value.
 
     Dimensions that are cut together share one count of units, the largest that suits them all. That is how a split of
@@ -64,7 +107,7 @@ def _plan_splits(function: Function, mesh: Mesh) -> tuple[dict[Operation, dict[F
     placements = function.placements
     classes = Classes()
     chosen: dict[Operation, dict[Factor, tuple[int, ...]]] = {}
-    for operation in function.operations:
+    for operation in function.dataflow:
         factors, chosen[operation] = factors_of(operation), {}
         for axis in range(len(mesh.shape)):
             split_dims = {value: placements[value].dims[axis] for value in operation.operands + operation.results}
@@ -100,13 +143,13 @@ def _plan_splits(function: Function, mesh: Mesh) -> tuple[dict[Operation, dict[F
 class _Localiser:
     """Appends one operation's steps, on the device's part of each split factor."""
 
-    def __init__(self, operation: Operation, splits: Mapping[Factor, Split], shards: Shards, steps: list[Step]) -> None:
+    def __init__(self, operation: Operation, splits: Mapping[Factor, Split], shards: Shards) -> None:
         self._operation = operation
         self._origin = Origin(operation.op, operation.location)
         self._dims = {dim: split for factor, split in splits.items() for dim in factor.dims}
         self._axes = {axis: split for factor, split in splits.items() for axis in factor.axes}
         self._shards = shards
-        self._steps = steps
+        self._steps = shards.steps
 
     def run(self) -> None:
         for step in self._operation.body:

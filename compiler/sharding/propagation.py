@@ -62,7 +62,7 @@ def _only_mesh(function: Function, annotations: Mapping[Buffer, Placement]) -> i
     first, *others = dict.fromkeys(placement.mesh for placement in annotations.values()) or [0]
     if others:
         elsewhere = {value for value, placement in annotations.items() if placement.mesh != first}
-        places = (operation.location for operation in function.operations if elsewhere.intersection(operation.results))
+        places = (operation.location for operation in function.dataflow if elsewhere.intersection(operation.results))
         raise UserError(
             f"{function.name} uses both mesh[{first}] and mesh[{others[0]}]; a function runs on one mesh",
             "give each pipeline stage a function of its own",
@@ -74,9 +74,9 @@ def _only_mesh(function: Function, annotations: Mapping[Buffer, Placement]) -> i
 def _spread(
     function: Function, annotations: Mapping[Buffer, Placement], mesh: int, mesh_rank: int
 ) -> dict[Buffer, Placement]:
-    factors = {operation: factors_of(operation) for operation in function.operations}
+    factors = {operation: factors_of(operation) for operation in function.dataflow}
     neighbours: defaultdict[Buffer, list[Operation]] = defaultdict(list, {value: [] for value in function.inputs})
-    for operation in function.operations:
+    for operation in function.dataflow:
         for value in operation.operands + operation.results:
             neighbours[value].append(operation)
 
@@ -92,9 +92,9 @@ def _spread(
             return list(reached)
 
         # One sweep forwards comes first, so that an annotation upstream of a value beats one downstream.
-        for operation in function.operations:
+        for operation in function.dataflow:
             visit(operation, operation.results)
-        pending, waiting = deque(reversed(function.operations)), set(function.operations)
+        pending, waiting = deque(reversed(function.dataflow)), set(function.dataflow)
         while pending:
             waiting.remove(operation := pending.popleft())
             for value in visit(operation, operation.operands + operation.results):

@@ -1,33 +1,46 @@
 """Keeps track of the shards of each value that a device holds, and moves data to get the ones that it lacks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from compiler.ir.scalar import Buffer
 from compiler.ir.stages import Collective, Origin, Step, copy
-from compiler.sharding.layout import Layout, local_offset, local_shape
+from compiler.sharding.layout import Layout, local_offset, local_shape, whole
 
 
 class Shards:
-    """`homes` gives the layout that each value's placement asks for. Moves are appended to `steps`."""
+    """`homes` gives the layout that each value's placement asks for; any other is whole. Moves are added to `steps`."""
 
-    def __init__(self, homes: Mapping[Buffer, Layout], steps: list[Step]) -> None:
+    def __init__(self, homes: Mapping[Buffer, Layout]) -> None:
+        self.steps: list[Step] = []
+        self.first: dict[Buffer, Buffer] = {}
+        """The shard of each value that its own op writes."""
         self._homes = homes
-        self._steps = steps
         self._held: dict[Buffer, dict[Layout, Buffer]] = {}
+        self._history: list[tuple[Buffer, Layout]] = []
+
+    def home(self, value: Buffer) -> Layout:
+        return self._homes.get(value, whole(value.shape))
 
     def hold(self, value: Buffer, layout: Layout) -> Buffer:
         """A new buffer for the device's part of `value`, which the caller fills."""
-        held = self._held.setdefault(value, {})
-        name = f"{value.name}.{len(held)}" if held else value.name
-        held[layout] = Buffer(name, local_shape(value.shape, layout), value.dtype)
-        return held[layout]
+        name = f"{value.name}.{len(self._history)}" if value in self.first else value.name
+        shard = self._held.setdefault(value, {})[layout] = Buffer(name, local_shape(value.shape, layout), value.dtype)
+        self.first.setdefault(value, shard)
+        self._history.append((value, layout))
+        return shard
 
-    def first(self, value: Buffer) -> Buffer:
-        """The shard that the value's own op writes."""
-        return next(iter(self._held[value].values()))
+    @contextmanager
+    def region(self) -> Iterator[list[Step]]:
+        """Gives the steps of the block, which may not run: the shards that they make are forgotten after it."""
+        outer, self.steps, start = self.steps, [], len(self._history)
+        yield self.steps
+        self.steps = outer
+        for value, layout in self._history[start:]:
+            self._held[value].pop(layout, None)
 
     def at_home(self, value: Buffer, origin: Origin) -> Buffer:
-        return self.get(value, self._homes[value], origin)
+        return self.get(value, self.home(value), origin)
 
     def get(self, value: Buffer, wanted: Layout, origin: Origin) -> Buffer:
         """Gathers each dimension that is split the wrong way, and then cuts out the device's own block."""
@@ -45,10 +58,10 @@ class Shards:
                 )
                 chunk = split.chunk(value.shape[dim])
                 target = self.hold(value, layout)
-                self._steps.append(
+                self.steps.append(
                     Collective((origin,), (target,), "all_gather", source, split.mesh_axes, cause, dim=dim, chunk=chunk)
                 )
         if layout != wanted:
             cut = tuple(None if split else want for split, want in zip(layout, wanted, strict=True))
-            self._steps.append(copy(held[layout], self.hold(value, wanted), (origin,), local_offset(value.shape, cut)))
+            self.steps.append(copy(held[layout], self.hold(value, wanted), (origin,), local_offset(value.shape, cut)))
         return held[wanted]

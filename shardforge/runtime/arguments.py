@@ -9,10 +9,11 @@ import numpy as np
 
 from api_schemas.manifest import Size, ValueInfo
 from shardforge.runtime.arrays import Array, numpy_dtype
+from shardforge.runtime.caches import KVCache
 from shardforge.runtime.sizes import evaluate
 
-Leaf: TypeAlias = Array | tuple[int, ...]
-"""A tensor, or the sizes in a shape. A scalar is one or the other."""
+Leaf: TypeAlias = Array | tuple[int, ...] | KVCache
+"""A tensor, the sizes in a shape, or a cache. A scalar is one of the first two."""
 
 _LARGEST_SIZE = 2**56
 
@@ -43,6 +44,10 @@ def leaves(param: ValueInfo, value: object) -> Iterator[tuple[str, Leaf]]:
             yield from leaves(field, item)
     elif param.kind == "shape":
         yield param.name, _shape(param, value)
+    elif param.kind == "cache":
+        if not isinstance(value, KVCache):
+            raise TypeError(f"{param.name} must be a shardforge.KVCache, not {type(value).__name__}")
+        yield param.name, value
     elif param.kind == "scalar":
         yield param.name, _scalar(param, value)
     else:
@@ -98,7 +103,7 @@ def _tensor(param: ValueInfo, value: object) -> Array:
 
 
 def shape_of(leaf: Leaf) -> tuple[int, ...]:
-    return leaf if isinstance(leaf, tuple) else leaf.shape
+    return leaf if isinstance(leaf, tuple) else () if isinstance(leaf, KVCache) else leaf.shape
 
 
 def solve_symbols(params: Mapping[str, ValueInfo], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:

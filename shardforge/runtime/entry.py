@@ -10,6 +10,7 @@ from api_schemas.manifest import FunctionInfo, ValueInfo
 from api_schemas.mesh import Mesh
 from shardforge.runtime.arguments import solve_symbols
 from shardforge.runtime.arrays import Array, Recycler, address, numpy_dtype
+from shardforge.runtime.caches import Caches, KVCache, lent
 from shardforge.runtime.native import Library
 from shardforge.runtime.shards import Block, Ranks
 from shardforge.runtime.sizes import evaluate, evaluate_shape
@@ -51,6 +52,12 @@ class Entry:
         }
         passed = self.params | self.results
         self._slots = [*(name for name, value in passed.items() if value.has_buffer), _CONSTANTS, _PREPARED]
+        # The first name of each cache, by its place in the table. Those of the parameters come first.
+        self._caches: dict[int | None, str] = {}
+        for leaf_name, leaf in passed.items():
+            if leaf.kind == "cache":
+                self._caches.setdefault(leaf.cache, leaf_name)
+        self._slots += self._caches.values()
         self.sizing = functools.lru_cache(256)(functools.partial(_sizing, info, passed | self._prepared, self.ranks))
 
     def _allocate(self, values: Mapping[str, ValueInfo], sizing: Sizing) -> dict[str, list[Array]]:
@@ -65,17 +72,24 @@ class Entry:
         """Do the work on weights and constants alone."""
         prepared = self._allocate(self._prepared, sizing)
         if self.info.bind_kernels:
-            self._call("prepare", sizing, {**weights, **self._constants, **prepared})
+            self._call("prepare", sizing, {**weights, **self._constants, **prepared}, {})
         return prepared
 
-    def run(self, sizing: Sizing, inputs: Shards) -> Shards:
+    def run(self, sizing: Sizing, inputs: Shards, caches: Caches) -> Mapping[str, Sequence[Array | KVCache]]:
         results = self._allocate(self.results, sizing)
-        self._call("run", sizing, {**inputs, **self._constants, **results})
-        return results
+        buffers = {**inputs, **self._constants, **results}
+        if not self._caches:
+            self._call("run", sizing, buffers, {})
+            return results
+        caches = {name: caches.get(name) or [KVCache()] * len(self.ranks) for name in self._caches.values()}
+        with lent(caches, self._library) as stores:
+            self._call("run", sizing, buffers, stores)
+        returned = {name: self._caches[each.cache] for name, each in self.results.items() if each.kind == "cache"}
+        return {**results, **{name: caches[first] for name, first in returned.items()}}
 
-    def _call(self, phase: str, sizing: Sizing, buffers: Shards) -> None:
+    def _call(self, phase: str, sizing: Sizing, buffers: Shards, stores: Mapping[str, Sequence[int]]) -> None:
         pointers = [
-            address(buffers[name][rank]) if name in buffers else 0
+            address(buffers[name][rank]) if name in buffers else stores[name][rank] if name in stores else 0
             for rank in range(len(self.ranks))
             for name in self._slots
         ]

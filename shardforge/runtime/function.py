@@ -6,16 +6,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from api_schemas.manifest import FunctionInfo, ValueInfo
 from shardforge.runtime.arguments import Leaf, by_name, leaves, shape_of
 from shardforge.runtime.arrays import Array, dense
+from shardforge.runtime.caches import Caches, KVCache
 from shardforge.runtime.entry import Entry, Shapes, Shards, Sizing
 from shardforge.runtime.shards import join
 
 
 @dataclass(frozen=True)
 class Bound:
-    """The arguments that are fixed already, and what has been made of them."""
+    """The arguments that are fixed already, and what has been made of them. A cache is shared, not copied."""
 
     params: frozenset[str] = frozenset()
     shapes: Shapes = ()
@@ -23,6 +26,7 @@ class Bound:
     waiting: Mapping[str, Array] = field(default_factory=dict)
     """Arrays that cannot be cut yet, as their shards depend on the size of a parameter that is still open."""
     is_prepared: bool = False
+    caches: Caches = field(default_factory=dict)
 
 
 class Function:
@@ -40,7 +44,7 @@ class Function:
         entry = self._entry
         given = self._leaves(self._complete(args, kwargs))
         sizing = entry.sizing(self._shapes(given))
-        results = self._run(sizing, self._split({**self._bound.waiting, **given}, sizing))
+        results = self._run(sizing, self._split({**self._bound.waiting, **given}, sizing), self._caches(given))
         return self._structure(
             join(results[name], sizing.blocks[name], sizing.shapes[name], entry.memory)
             if name in results
@@ -56,7 +60,7 @@ class Function:
         entry, bound = self._entry, self._bound
         given = self._leaves(by_name(entry.name, list(self._open), (), arguments))
         sizing = entry.sizing(shapes := self._shapes(given))
-        arrays = {name: leaf for name, leaf in {**bound.waiting, **given}.items() if not isinstance(leaf, tuple)}
+        arrays = {name: leaf for name, leaf in {**bound.waiting, **given}.items() if isinstance(leaf, np.ndarray)}
         waiting = {name: array.copy() for name, array in arrays.items() if name not in sizing.blocks}
         weights = {name for name, param in entry.params.items() if param.weight}
         is_ready = weights <= {name for name, _ in shapes} and weights.isdisjoint(waiting)
@@ -69,7 +73,8 @@ class Function:
             shards |= entry.prepare(sizing, shards)
         if is_ready:
             shards = {name: parts for name, parts in shards.items() if name in entry.read_by_run}
-        return Function(entry, Bound(bound.params.union(arguments), shapes, shards, waiting, is_ready))
+        caches = {**bound.caches, **self._caches(given)}
+        return Function(entry, Bound(bound.params.union(arguments), shapes, shards, waiting, is_ready, caches))
 
     def per_device(self, calls: Sequence[Sequence[Any]]) -> list[Any]:
         """Takes each rank's own arguments, shards and copies alike, and returns each rank's own results."""
@@ -89,10 +94,9 @@ class Function:
                 raise ValueError(
                     f"{name} must have the shapes {sizing.local_shapes[name]} on the devices, not {shapes}"
                 )
-        shards = {
-            name: [dense(leaf) for each in given if not isinstance(leaf := each[name], tuple)] for name in given[0]
-        }
-        results = self._run(sizing, shards | self._split(self._bound.waiting, sizing))
+        columns = {name: [each[name] for each in given] for name in given[0]}
+        shards = {name: [*map(dense, column)] for name, column in _of_type(columns, np.ndarray).items()}
+        results = self._run(sizing, shards | self._split(self._bound.waiting, sizing), _of_type(columns, KVCache))
         return [
             self._structure(results[name][rank] if name in results else sizing.shapes[name] for name in entry.results)
             for rank in range(len(calls))
@@ -118,17 +122,24 @@ class Function:
 
     def _split(self, given: Mapping[str, Leaf], sizing: Sizing) -> dict[str, list[Array]]:
         split = self._entry.ranks.split
-        return {name: split(leaf, sizing.blocks[name]) for name, leaf in given.items() if not isinstance(leaf, tuple)}
+        return {name: split(leaf, sizing.blocks[name]) for name, leaf in given.items() if isinstance(leaf, np.ndarray)}
 
-    def _run(self, sizing: Sizing, given: Shards) -> Shards:
+    def _caches(self, given: Mapping[str, Leaf]) -> Caches:
+        return {name: [leaf] * len(self._entry.ranks) for name, leaf in given.items() if isinstance(leaf, KVCache)}
+
+    def _run(self, sizing: Sizing, given: Shards, caches: Caches) -> Mapping[str, Sequence[Any]]:
         inputs = {**self._bound.shards, **given}
         if not self._bound.is_prepared:
             inputs |= self._entry.prepare(sizing, inputs)
-        return self._entry.run(sizing, inputs)
+        return self._entry.run(sizing, inputs, {**self._bound.caches, **caches})
 
     def _structure(self, flat: Iterator[Leaf]) -> Any:
         results = _nest(self.info.results, flat)
         return results if self.info.returns_tuple else results[0]
+
+
+def _of_type(columns: Mapping[str, list[Any]], kind: type) -> dict[str, list[Any]]:
+    return {name: column for name, column in columns.items() if isinstance(column[0], kind)}
 
 
 def _nest(results: Sequence[ValueInfo], flat: Iterator[Leaf]) -> tuple[Any, ...]:
@@ -136,6 +147,6 @@ def _nest(results: Sequence[ValueInfo], flat: Iterator[Leaf]) -> tuple[Any, ...]
 
 
 def _result(info: ValueInfo, leaf: Leaf) -> Any:
-    if info.kind != "scalar":
+    if info.kind != "scalar" or isinstance(leaf, KVCache):
         return leaf
     return leaf[0] if isinstance(leaf, tuple) else leaf.item()

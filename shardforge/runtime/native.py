@@ -17,14 +17,15 @@ class Library:
     """Any number of threads may call at once: each takes a context that is idle, or makes one."""
 
     def __init__(self, artifact: Artifact, threads: int) -> None:
+        self.compiler = artifact.info.compiler
         self._threads = threads
-        self._library = _open(artifact)
+        self.native = _open(artifact)
         self._idle: list[int] = []
-        weakref.finalize(self, _destroy, self._library, self._idle)
+        weakref.finalize(self, _destroy, self.native, self._idle)
 
     def call(self, entry: str, sizes: "ctypes.Array[ctypes.c_int64]", pointers: Sequence[int]) -> str | None:
         """Gives the message if the function refuses its arguments."""
-        library = self._library
+        library = self.native
         try:
             context = self._idle.pop()
         except IndexError:

@@ -1,4 +1,4 @@
-"""Prints host plans: the functions that check sizes, launch kernels and call collectives. See runtime/runtime.h."""
+"""Prints host plans: the functions that check sizes, launch kernels, branch, and call the runtime (runtime.h)."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,14 +7,16 @@ from api_schemas.mesh import Mesh
 from compiler.codegen.llvm.expressions import ExpressionPrinter
 from compiler.codegen.llvm.routines import RoutinePrinter
 from compiler.codegen.llvm.writer import I8, I32, I64, POINTER, VOID, FunctionWriter, ModuleWriter, Value, integer
+from compiler.ir.branches import Branch, all_steps
+from compiler.ir.caches import Append, CacheStep, Create, View
 from compiler.ir.dtypes import DType
 from compiler.ir.index import product
 from compiler.ir.loops import THREADS, Launch
 from compiler.ir.node import substitute
 from compiler.ir.plan import Phase, Plan
-from compiler.ir.scalar import Buffer
-from compiler.ir.shapes import DEVICE
-from compiler.ir.stages import Collective, Require, Step
+from compiler.ir.scalar import Buffer, Load
+from compiler.ir.shapes import DEVICE, MAX_RANK
+from compiler.ir.stages import Cache, Collective, Require, Step
 from compiler.machine import Machine
 from compiler.passes.memory import end_to_end
 
@@ -43,16 +45,22 @@ def print_module(
 def _print_entry(routines: RoutinePrinter, name: str, plan: Plan, phase: Phase, mesh: Mesh | None) -> None:
     """The exported function that runs one phase on every rank."""
     module = routines.module
-    parts = [
-        _Part(routines, f"{name}.{start}", plan, phase).print(phase.steps[start : start + _STEPS_PER_PART])
-        for start in range(0, len(phase.steps), _STEPS_PER_PART)
-    ]
+    table = _print_parts(routines, name, plan, (phase,))
     shape, devices = (mesh.shape, mesh.device_ids) if mesh else ((1,), (0,))
     ranks = {device: rank for rank, device in enumerate(sorted(devices))}
     description = module.integers([len(devices), len(shape), *shape, *(ranks[device] for device in devices)])
-    table = module.constant(f"[{len(parts) + 1} x ptr] [{', '.join([*map(str, parts), 'ptr null'])}]")
     out = FunctionWriter(module, name, I32, [POINTER, POINTER, POINTER])
     out.finish(out.call("sf_call", I32, *out.parameters, integer(plan.slots), description, table), exported=True)
+
+
+def _print_parts(routines: RoutinePrinter, name: str, plan: Plan, phases: tuple[Phase, ...]) -> Value:
+    """The table of the parts of the last phase. Each phase is an arm in the one before it."""
+    steps = phases[-1].steps
+    parts = [
+        _Part(routines, f"{name}.{start}", plan, phases).print(steps[start : start + _STEPS_PER_PART])
+        for start in range(0, len(steps), _STEPS_PER_PART)
+    ]
+    return routines.module.constant(f"[{len(parts) + 1} x ptr] [{', '.join([*map(str, parts), 'ptr null'])}]")
 
 
 def _print_prepared_bytes(routines: RoutinePrinter, name: str, plan: Plan) -> None:
@@ -75,18 +83,18 @@ def _printer_with_sizes(
 class _Part:
     """One `sf_part`. It returns at the first step that fails."""
 
-    def __init__(self, routines: RoutinePrinter, name: str, plan: Plan, phase: Phase) -> None:
-        self._routines, self._phase, self._homes = routines, phase, plan.homes
+    def __init__(self, routines: RoutinePrinter, name: str, plan: Plan, phases: tuple[Phase, ...]) -> None:
+        self._routines, self._plan, self._phases = routines, plan, phases
         self._out = out = FunctionWriter(routines.module, name, VOID, [POINTER, POINTER, POINTER, I64, I64])
-        self._rank, sizes, self._buffers, threads, position = out.parameters
-        self._printer = _printer_with_sizes(out, routines.machine, plan, sizes, position)
+        self._rank, self._sizes, self._buffers, threads, position = out.parameters
+        self._printer = _printer_with_sizes(out, routines.machine, plan, self._sizes, position)
         self._printer.bind(THREADS, threads)
-        self._workspace: Value | None = None
+        self._workspaces: dict[int, Value] = {}
 
     def print(self, steps: Sequence[Step]) -> Value:
         longest = max((len(step.buffers + step.sizes) for step in steps if isinstance(step, Launch)), default=0)
         self._arguments = self._out.stack_slot(I64, longest)
-        for step in steps:
+        for number, step in enumerate(steps):
             self._printer.start_statement()
             match step:
                 case Require():
@@ -95,13 +103,21 @@ class _Part:
                     self._launch(step)
                 case Collective():
                     self._collective(step)
+                case Branch():
+                    self._branch(step, f"{self._out.name}.{number}")
+                case Create(rows=rows, reserve=reserve, fill=fill):
+                    sizes = map(self._printer.index, (reserve, fill))
+                    self._on_cache("sf_cache_create", step, rows, self._pointer(rows), *sizes)
+                case Append(rows=rows):
+                    self._on_cache("sf_cache_append", step, rows, self._pointer(rows))
+                case View(outputs=(view,)):
+                    self._on_cache("sf_cache_view", step, view)
         return self._out.finish()
 
     def _require(self, step: Require) -> None:
-        out, location = self._out, step.origins[0].location
+        out = self._out
         with out.when(self._printer.value(~step.condition)), self._printer.block():
-            message = f"line {location.line}: {step.message}" if location else step.message
-            out.call("sf_fail", VOID, self._rank, out.module.string(message))
+            out.call("sf_fail", VOID, self._rank, self._message(step, step.message))
             out.leave()
 
     def _launch(self, step: Launch) -> None:
@@ -130,20 +146,57 @@ class _Part:
             lengths = step.chunk * index_bytes, target.shape[step.dim] * index_bytes
             self._call("sf_all_gather", group, *pointers, index(rows), *map(index, lengths))
 
+    def _branch(self, step: Branch, name: str) -> None:
+        out, condition = self._out, step.condition
+        if isinstance(condition, Load):
+            holds = out.compare("icmp ne", out.load(I8, self._pointer(condition.buffer), 1), integer(0, I8))
+            if any(isinstance(inner, Collective) for inner in all_steps([step])):
+                message = self._message(step, "the condition differs between the devices")
+                self._call("sf_agree", out.convert("zext", holds, I64), message)
+        else:
+            holds = self._printer.value(condition)
+        tables = [
+            _print_parts(self._routines, f"{name}.{side}", self._plan, (*self._phases, arm))
+            for side, arm in enumerate(self._phases[-1].arms[step])
+        ]
+        self._call("sf_run", self._sizes, self._buffers, out.select(holds, *tables))
+
+    def _on_cache(self, function: str, step: CacheStep, rows: Buffer, *arguments: Value) -> None:
+        out, sizes = self._out, (rows.dtype.bytes, len(rows.shape), *rows.shape)
+        description = out.stack_slot(I64, 3 + MAX_RANK)
+        for slot, field in enumerate((out.module.string(rows.dtype), *map(self._printer.index, sizes))):
+            out.store(field, out.address(description, I64, integer(slot)))
+        self._call(function, self._cache(step.cache), self._message(step, step.cache.label), description, *arguments)
+
+    def _message(self, step: Step, text: str) -> Value:
+        location = step.origins[0].location
+        return self._out.module.string(f"line {location.line}: {text}" if location else text)
+
     def _call(self, function: str, *arguments: Value) -> None:
         status = self._out.call(function, I32, self._rank, *arguments)
         with self._out.when(self._out.compare("icmp ne", status, integer(0, I32))):
             self._out.leave()
 
+    def _slot(self, number: int) -> Value:
+        return self._out.load(POINTER, self._out.address(self._buffers, POINTER, integer(number)))
+
+    def _cache(self, cache: Cache) -> Value:
+        if cache in self._plan.cache_slots:
+            return self._slot(self._plan.cache_slots[cache])
+        local = self._plan.local_caches
+        return self._out.call("sf_local_cache", POINTER, self._rank, integer(local[cache]), integer(len(local)))
+
     def _pointer(self, buffer: Buffer) -> Value:
-        out = self._out
-        if buffer in self._homes:
-            number, offset = self._homes[buffer]
-            start = out.load(POINTER, out.address(self._buffers, POINTER, integer(number)))
-            return out.address(start, I8, self._printer.index(offset))
-        if self._workspace is None:
+        out, plan, index = self._out, self._plan, self._printer.index
+        if buffer in plan.views:
+            return out.call("sf_cache_rows", POINTER, self._cache(plan.views[buffer]))
+        if buffer in plan.homes:
+            number, offset = plan.homes[buffer]
+            return out.address(self._slot(number), I8, index(offset))
+        depth, phase = next((depth, phase) for depth, phase in enumerate(self._phases) if buffer in phase.offsets)
+        if depth not in self._workspaces:
             # Asked for only now, so that the checks of sizes, which come first, have passed.
             slot = out.stack_slot(POINTER)
-            self._call("sf_workspace", self._printer.index(self._phase.workspace_bytes), slot)
-            self._workspace = out.load(POINTER, slot)
-        return out.address(self._workspace, I8, self._printer.index(self._phase.offsets[buffer]))
+            self._call("sf_workspace", integer(depth), index(phase.workspace_bytes), slot)
+            self._workspaces[depth] = out.load(POINTER, slot)
+        return out.address(self._workspaces[depth], I8, index(phase.offsets[buffer]))

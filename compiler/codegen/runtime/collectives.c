@@ -93,3 +93,10 @@ int sf_all_gather(sf_rank *rank, int64_t group, const char *source, char *target
   }
   return meet(rank->team);
 }
+
+int sf_agree(sf_rank *rank, int64_t value, const char *message) {
+  rank->choice = value;
+  if (meet(rank->team)) return 1;
+  if (value != rank->team->ranks[0].choice) sf_fail(rank, message);
+  return meet(rank->team);
+}

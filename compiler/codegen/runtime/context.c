@@ -1,11 +1,7 @@
 /* Contexts, and the launch of kernels. model.h describes the exported functions. */
 #include "runtime.h"
 
-#define EXPORTED __attribute__((visibility("default")))
-
-enum { ALIGNMENT = 64 };
-
-static const char OUT_OF_MEMORY[] = "out of memory";
+const char SF_OUT_OF_MEMORY[] = "out of memory";
 static const char OUT_OF_THREADS[] = "out of threads";
 
 struct shardforge_context {
@@ -23,7 +19,7 @@ __attribute__((constructor)) static void watch_forks(void) { __register_atfork(N
 static void team_destroy(sf_team *team, bool has_threads) {
   for (sf_rank *rank = team->ranks; rank < team->ranks + team->mesh->devices; rank++) {
     if (has_threads) pool_stop(&rank->pool);
-    free(rank->workspace.start);
+    for (int depth = 0; depth < WORKSPACES; depth++) free(rank->workspaces[depth].start);
     free(rank->scratch.start);
   }
   if (has_threads) pool_stop(&team->pool);
@@ -86,12 +82,15 @@ typedef struct {
   sf_part *const *parts;
 } call;
 
+int sf_run(sf_rank *rank, const int64_t *sizes, void *const *buffers, sf_part *const *parts) {
+  for (; *parts && !rank->team->error; parts++) (*parts)(rank, sizes, buffers, rank->pool.helpers + 1, rank->position);
+  return rank->team->error != NULL;
+}
+
 /* Ranks wait for each other, but the pool has a thread for each, so none waits for one that cannot start. */
 static void run_rank(void *job, int64_t number, int64_t thread) {
   const call *call = job;
-  sf_rank *rank = &call->team->ranks[number];
-  for (sf_part *const *part = call->parts; *part && !call->team->error; part++)
-    (*part)(rank, call->sizes, call->buffers + number * call->slots, rank->pool.helpers + 1, rank->position);
+  sf_run(&call->team->ranks[number], call->sizes, call->buffers + number * call->slots, call->parts);
 }
 
 int sf_call(shardforge_context *context, const int64_t *sizes, void *const *buffers, int64_t slots,
@@ -101,6 +100,8 @@ int sf_call(shardforge_context *context, const int64_t *sizes, void *const *buff
     team->error = NULL;
     team->arrived = 0;
     pool_run(&team->pool, run_rank, &(call){team, sizes, buffers, slots, parts}, mesh->devices);
+    for (sf_rank *rank = team->ranks; rank < team->ranks + mesh->devices; rank++)
+      if (rank->finish) rank->finish(rank, team->error != NULL);
   }
   context->error = team ? team->error : OUT_OF_THREADS;
   return context->error != NULL;
@@ -117,13 +118,13 @@ static int reserve(sf_rank *rank, sf_memory *memory, int64_t bytes) {
   free(memory->start);
   memory->start = bytes < 0 ? NULL : aligned_alloc(ALIGNMENT, bytes);
   memory->bytes = memory->start ? bytes : 0;
-  if (!memory->start) sf_fail(rank, OUT_OF_MEMORY);
+  if (!memory->start) sf_fail(rank, SF_OUT_OF_MEMORY);
   return !memory->start;
 }
 
-int sf_workspace(sf_rank *rank, int64_t bytes, char **start) {
-  int status = reserve(rank, &rank->workspace, bytes);
-  *start = rank->workspace.start;
+int sf_workspace(sf_rank *rank, int64_t depth, int64_t bytes, char **start) {
+  int status = reserve(rank, &rank->workspaces[depth], bytes);
+  *start = rank->workspaces[depth].start;
   return status;
 }
 

@@ -3,7 +3,15 @@
 
 #include "pool.h"
 
+#define EXPORTED __attribute__((visibility("default")))
+
+/* A branch that is nested `d` deep works in workspace `d`. */
+enum { ALIGNMENT = 64, WORKSPACES = 64, MAX_RANK = 16 };
+
+extern const char SF_OUT_OF_MEMORY[];
+
 typedef struct shardforge_context shardforge_context;
+typedef struct shardforge_cache shardforge_cache;
 typedef struct sf_team sf_team;
 typedef struct sf_rank sf_rank;
 
@@ -24,10 +32,15 @@ struct sf_rank {
   sf_team *team;
   int64_t position;
   sf_pool pool;
-  sf_memory workspace, scratch;
+  sf_memory workspaces[WORKSPACES], scratch;
+  /* The caches that the call has used, those of them that end with it, and what to do about both when it ends. */
+  shardforge_cache *used_caches, **local_caches;
+  void (*finish)(sf_rank *rank, bool has_failed);
+  char message[1024];
   /* What the rank brings to the collective that it is in. */
   const char *source;
   char *target;
+  int64_t choice;
 };
 
 /* The ranks of one mesh, as threads of this process. */
@@ -49,7 +62,9 @@ int sf_call(shardforge_context *context, const int64_t *sizes, void *const *buff
             const sf_mesh *mesh, sf_part *const *parts);
 /* Fails the call on every rank. The first message is the one that is kept. */
 void sf_fail(sf_rank *rank, const char *message);
-int sf_workspace(sf_rank *rank, int64_t bytes, char **start);
+/* Runs `parts` on one rank, with the arguments of the part that calls. */
+int sf_run(sf_rank *rank, const int64_t *sizes, void *const *buffers, sf_part *const *parts);
+int sf_workspace(sf_rank *rank, int64_t depth, int64_t bytes, char **start);
 int sf_launch(sf_rank *rank, sf_kernel *kernel, const int64_t *arguments, int64_t tasks, int64_t scratch_bytes);
 
 /* A collective is among the ranks whose positions differ only along the mesh axes in the bit set `group`. */
@@ -58,3 +73,22 @@ int sf_all_reduce(sf_rank *rank, int64_t group, const char *source, char *target
 /* Each of the `rows` of the target is `row_bytes` long. Each member holds `chunk_bytes` of it, or what is left. */
 int sf_all_gather(sf_rank *rank, int64_t group, const char *source, char *target, int64_t rows, int64_t chunk_bytes,
                   int64_t row_bytes);
+/* Fails the call unless every rank brings the same value. Ranks in different arms would meet in no collective. */
+int sf_agree(sf_rank *rank, int64_t value, const char *message);
+
+/* The type of some rows: `shape[0]` counts them. */
+typedef struct {
+  const char *dtype;
+  int64_t element_bytes, rank, shape[MAX_RANK];
+} sf_rows;
+
+/* `name` starts any message about the cache. Unless `fill` is negative, the rows are cut or padded with zeros to it. */
+int sf_cache_create(sf_rank *rank, shardforge_cache *cache, const char *name, const sf_rows *type, const char *rows,
+                    int64_t reserve, int64_t fill);
+int sf_cache_append(sf_rank *rank, shardforge_cache *cache, const char *name, const sf_rows *type, const char *rows);
+/* Checks that the cache holds just such rows. */
+int sf_cache_view(sf_rank *rank, shardforge_cache *cache, const char *name, const sf_rows *type);
+/* The rows move when the cache grows, so each launch that reads a view asks anew. */
+const char *sf_cache_rows(const shardforge_cache *cache);
+/* One of the call's `count` local caches; NULL without memory. */
+shardforge_cache *sf_local_cache(sf_rank *rank, int64_t number, int64_t count);

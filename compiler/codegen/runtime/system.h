@@ -10,9 +10,12 @@ void *aligned_alloc(size_t alignment, size_t size);
 void *calloc(size_t count, size_t size);
 void free(void *memory);
 void *memcpy(void *target, const void *source, size_t size);
+void *memset(void *target, int byte, size_t size);
 int pthread_create(pthread_t *thread, const void *attributes, void *(*start)(void *), void *argument);
 int pthread_join(pthread_t thread, void **result);
 int sched_yield(void);
+int snprintf(char *text, size_t size, const char *format, ...);
+int strcmp(const char *left, const char *right);
 long syscall(long number, ...);
 /* What pthread_atfork calls; that name itself is only in a static library. */
 int __register_atfork(void (*prepare)(void), void (*parent)(void), void (*child)(void), void *library);

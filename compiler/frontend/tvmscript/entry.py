@@ -16,6 +16,7 @@ from compiler.frontend.tvmscript.definitions import parameter_types
 from compiler.frontend.tvmscript.relax import RelaxReader
 from compiler.frontend.tvmscript.values import (
     POISON,
+    AnyType,
     ScalarType,
     ScalarValue,
     ShapeType,
@@ -32,6 +33,7 @@ from compiler.ir.index import Index, Symbol, Symbolic
 from compiler.ir.node import find, substitute
 from compiler.ir.scalar import Buffer
 from compiler.ir.shapes import Shape, shape_text
+from compiler.ir.stages import Cache
 
 
 def read_entry(reader: RelaxReader, function: ast.FunctionDef, options: CompileOptions) -> Function | None:
@@ -110,6 +112,8 @@ class _Parameters:
                 if size is None and dtype is not DType.INT64:
                     return Port(name, "scalar", self.builder.new_buffer((), dtype))
                 return Port(name, "scalar", sizes=self._shape(name, ShapeType((size,)), None))
+            case AnyType() if pin is None:
+                return Port(name, "cache", cache=self.builder.new_cache(f"the cache {name}"))
             case TensorType(dtype=dtype, placement=placement) if dtype:
                 buffer = self.builder.new_buffer(self._shape(name, declared, pin), dtype)
                 if placement:
@@ -119,7 +123,7 @@ class _Parameters:
                 raise UserError(f"the dtype of {name} is not stated", 'add it, as in R.Tensor((4, 8), "float32")')
         raise UserError(
             f"{name} cannot be {describe(declared)}" + (" and have a pinned shape" if pin else ""),
-            "a parameter is a tensor, a shape, a scalar, or a tuple of these",
+            "a parameter is a tensor, a shape, a scalar, a cache, or a tuple of these",
         )
 
     def _shape(self, name: str, declared: TensorType | ShapeType, pin: Shape | None) -> Shape:
@@ -148,7 +152,7 @@ def _value_of(port: Port) -> object:
         return tuple(map(_value_of, port.fields))
     if port.kind == "scalar":
         return ScalarValue(port.buffer) if port.buffer else port.sizes[0]
-    return port.buffer or ShapeValue(port.sizes)
+    return port.buffer or port.cache or ShapeValue(port.sizes)
 
 
 def _mark_weights(ports: Sequence[Port], input_count: object, patterns: Sequence[str]) -> list[Port]:
@@ -169,6 +173,8 @@ def _result_port(reader: RelaxReader, name: str, value: object) -> Port:
             return Port(name, "tensor", value)
         case ShapeValue(sizes=sizes):
             return Port(name, "shape", sizes=sizes)
+        case Cache():
+            return Port(name, "cache", cache=value)
         case ScalarValue(buffer=buffer):
             return Port(name, "scalar", buffer)
         case bool() | float():
@@ -178,5 +184,5 @@ def _result_port(reader: RelaxReader, name: str, value: object) -> Port:
         case tuple():
             fields = (_result_port(reader, f"{name}.{position}", each) for position, each in enumerate(value))
             return Port(name, "tuple", fields=tuple(fields))
-    hint = "return a tensor, a shape, a scalar, or a tuple of these"
+    hint = "return a tensor, a shape, a scalar, a cache, or a tuple of these"
     raise UserError(f"a function cannot return {describe(value)}", hint)

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from compiler.errors import UserError
-from compiler.frontend.builder import MAX_RANK, check_shape
+from compiler.frontend.builder import check_shape
 from compiler.frontend.tvmscript.values import Constant, ConstantTable
 from compiler.ir.dtypes import DType
+from compiler.ir.shapes import MAX_RANK
 
 _KEYS = ("ir.GenericConst", "relax.expr.Constant")
 _MAGIC = 0xDD5E40F096B4A13F

@@ -1,13 +1,20 @@
 """The packed functions that a module may call. Each stands for an op or a step of ours; none is ever loaded."""
 
+import operator
 from collections.abc import Mapping, Sequence
+from functools import reduce
 
 from compiler.errors import UserError, suggestion
 from compiler.frontend.tvmscript.arguments import read_arguments
 from compiler.frontend.tvmscript.evaluator import Builtins
+from compiler.frontend.tvmscript.literals import Size
 from compiler.frontend.tvmscript.relax_builtins import Context, as_type
-from compiler.frontend.tvmscript.values import AnyType, TensorType, TupleType, Type
-from compiler.ir.scalar import Buffer
+from compiler.frontend.tvmscript.values import AnyType, ShapeValue, TensorType, TupleType, Type
+from compiler.ir.caches import Append, Create, View
+from compiler.ir.scalar import TRUE, Buffer, same
+from compiler.ir.shapes import Shape, shape_text
+from compiler.ir.stages import Cache, Origin, Require, Step
+from compiler.ops.tensor import require
 
 PACKED_CALLS = Builtins()
 
@@ -57,3 +64,52 @@ def _sum_scan(context: Context, stated: Type, data: Buffer, exclusive: bool = Fa
 def _preprocess_weight(_: Context, stated: Type, weight: Buffer, architecture: int, is_int4: bool) -> Buffer:
     """Only CUTLASS's own kernels undo its reordering, and the module's decode is what we run."""
     return weight
+
+
+# `vm.builtin.distributed.*` is what TVM renames these to on a mesh.
+def _cache_builtin(verb: str) -> tuple[str, str]:
+    return f"vm.builtin.attention_kv_cache_{verb}", f"vm.builtin.distributed.attention_kv_cache_{verb}"
+
+
+@_FUNCTIONS.define(*_cache_builtin("create"))
+def _create_cache(context: Context, stated: Type, rows: Buffer, reserve_shape: Shape, fill: Size = -1) -> Cache:
+    message = f"a cache that reserves {shape_text(reserve_shape)} cannot hold rows of shape {shape_text(rows.shape)}"
+    if not 0 < len(rows.shape) == len(reserve_shape):
+        raise UserError(message, "the first size counts the rows, and the others must be equal")
+    matches = reduce(operator.and_, map(same, rows.shape[1:], reserve_shape[1:]), TRUE)
+    origins = _origins(context, "create")
+    checks = [Require(origins, (), check.condition, check.message) for check in require(matches, message)]
+    cache = context.builder.new_cache("the new cache")
+    arguments = {"rows": rows, "reserve_shape": ShapeValue(reserve_shape), "fill": fill, "cache": cache}
+    _add(context, arguments, *checks, Create(origins, (), cache, rows, reserve_shape[0], fill))
+    return cache
+
+
+@_FUNCTIONS.define(*_cache_builtin("append"))
+def _append_to_cache(context: Context, stated: Type, cache: Cache, rows: Buffer) -> Cache:
+    if not rows.shape:
+        raise UserError("a tensor without dimensions has no rows to append", "give it one, with R.expand_dims")
+    _add(context, {"cache": cache, "rows": rows}, Append(_origins(context, "append"), (), cache, rows))
+    return cache
+
+
+@_FUNCTIONS.define(*_cache_builtin("view"))
+def _view_cache(context: Context, stated: Type, cache: Cache, shape: Shape | None = None) -> Buffer:
+    if shape is None and isinstance(stated, TensorType) and None not in (stated.shape or (None,)):
+        shape = tuple(map(context.size, stated.shape or ()))
+    if not shape or not isinstance(stated, TensorType) or not stated.dtype:
+        raise UserError(
+            "a view of a cache must state its dtype, and its shape with the count of rows first",
+            'as in R.shape([n, 64]), ty_args=R.Tensor((n, 64), "float32")',
+        )
+    view = context.builder.new_buffer(shape, stated.dtype)
+    _add(context, {"cache": cache, "shape": ShapeValue(shape)}, View(_origins(context, "view"), (view,), cache))
+    return view
+
+
+def _origins(context: Context, verb: str) -> tuple[Origin]:
+    return (Origin(_cache_builtin(verb)[0], context.location),)
+
+
+def _add(context: Context, arguments: Mapping[str, object], *body: Step) -> None:
+    context.builder.add(body[-1].origins[0].op, arguments, body[-1].outputs, body, context.location)

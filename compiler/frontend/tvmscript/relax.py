@@ -11,6 +11,7 @@ from api_schemas.mesh import Mesh
 from compiler.errors import Location, UserError
 from compiler.frontend.builder import FunctionBuilder
 from compiler.frontend.tvmscript.arguments import read_arguments
+from compiler.frontend.tvmscript.branching import Join, as_condition, hidden_tensors, result_target
 from compiler.frontend.tvmscript.calls import CallStack
 from compiler.frontend.tvmscript.conditions import condition
 from compiler.frontend.tvmscript.constants import read_constant
@@ -35,6 +36,7 @@ from compiler.frontend.tvmscript.values import (
     Type,
     is_poisoned,
 )
+from compiler.ir.graph import Region
 from compiler.ir.index import Symbol
 from compiler.ir.scalar import Buffer
 from compiler.ops import OPS
@@ -96,18 +98,64 @@ class RelaxReader(FunctionReader):
                 opener
             ) == Dotted("R.dataflow"):
                 self._read_block(body)
+            case ast.If():
+                self._read_if(statement)
             case ast.FunctionDef():
                 self._define(statement)
             case ast.Pass():
                 pass
             case _:
-                for node in ast.walk(statement):
-                    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                        self.scope[node.id] = POISON
+                self._poison_targets(statement)
                 raise UserError(
                     f"this kind of statement ({type(statement).__name__}) is not supported here",
-                    "a Relax function holds assignments and `with R.dataflow():` blocks, and ends with one `return`",
+                    "a Relax function holds assignments, `if` and `with R.dataflow():`, and ends with one `return`",
                 )
+
+    def _poison_targets(self, statement: ast.stmt) -> None:
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                self.scope[node.id] = POISON
+
+    def _read_if(self, statement: ast.If) -> None:
+        value: object = POISON
+        with self.at(statement):
+            value = self._choose(statement, target := result_target(statement))
+        if value is POISON:
+            self._poison_targets(statement)
+        elif target:
+            self.assign(target, value)
+
+    def _choose(self, statement: ast.If, target: ast.expr | None) -> object:
+        """Where the sizes decide the condition, the other arm is not even read: it may not fit them."""
+        test = self.evaluate(statement.test)
+        holds = None if is_poisoned(test) else as_condition(test)
+        if isinstance(holds, bool):
+            return self._read_arm(statement.body if holds else statement.orelse, target)
+        with self.builder.region() as if_true:
+            first = self._read_arm(statement.body, target)
+        with self.builder.region() as if_false:
+            second = self._read_arm(statement.orelse, target)
+        if holds is None or is_poisoned((first, second)):
+            return POISON
+        value = (join := Join(self.builder)).value(first, second)
+        regions = tuple(
+            Region(tuple(operations), tuple(pair[side] for pair in join.results))
+            for side, operations in enumerate((if_true, if_false))
+        )
+        self.builder.branch(holds, regions, tuple(join.results.values()), self.location)
+        return value
+
+    def _read_arm(self, statements: Sequence[ast.stmt], target: ast.expr | None) -> object:
+        outer = self.scope, self.symbols
+        self.scope, self.symbols = self.scope.new_child(), dict(self.symbols)
+        try:
+            self._read_block(statements)
+            for name in hidden_tensors(self.scope.maps[0], outer[0], target):
+                message = f"an arm assigns {name}, which has its old value again after the `if`"
+                self.report.warn(UserError(message, "only what both arms assign last is kept", self.location))
+            return target and self.evaluate(target)
+        finally:
+            self.scope, self.symbols = outer
 
     def _define(self, tree: ast.FunctionDef) -> None:
         """A nested function keeps the values that its names have now."""

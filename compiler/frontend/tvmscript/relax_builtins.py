@@ -8,7 +8,7 @@ from typing import Protocol
 
 from api_schemas.mesh import Mesh
 from compiler.errors import Location, UserError
-from compiler.frontend.builder import MAX_RANK, FunctionBuilder
+from compiler.frontend.builder import FunctionBuilder
 from compiler.frontend.tvmscript.constants import CONSTANTS
 from compiler.frontend.tvmscript.evaluator import Builtins
 from compiler.frontend.tvmscript.literals import LITERALS, Size
@@ -30,7 +30,7 @@ from compiler.ir.dtypes import DType
 from compiler.ir.index import Index, Symbolic
 from compiler.ir.placement import Placement
 from compiler.ir.scalar import Buffer, Expr
-from compiler.ir.shapes import Shape
+from compiler.ir.shapes import MAX_RANK, Shape
 
 RELAX = Builtins(LITERALS | CONSTANTS)
 

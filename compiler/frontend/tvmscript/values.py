@@ -15,6 +15,7 @@ from compiler.ir.index import Index, Symbolic
 from compiler.ir.placement import Placement
 from compiler.ir.scalar import Buffer, Expr
 from compiler.ir.shapes import Shape, shape_text
+from compiler.ir.stages import Cache
 
 # The longer ways to write a namespace, longest first.
 _NAMESPACES = {
@@ -177,6 +178,8 @@ def describe(value: object) -> str:
             return f"a {buffer.dtype} scalar"
         case ScalarType(dtype=dtype, value=size):
             return f"R.Prim({dtype if size is None else size})"
+        case Cache(label=label):
+            return label
         case AnyType():
             return "R.Any"
         case ConstantTable(constants=constants):

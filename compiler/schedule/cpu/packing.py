@@ -7,6 +7,7 @@ product is packed still encoded.
 import dataclasses
 from collections.abc import Collection
 
+from compiler.ir.branches import map_steps
 from compiler.ir.contraction import Contraction
 from compiler.ir.index import Axis, ceil_div, product
 from compiler.ir.node import find, free_variables, replace
@@ -21,8 +22,8 @@ def pack_weights(program: Program, machine: Machine) -> Program:
     """Needs fused steps. Adds stages to the setup, which is not fused yet."""
     weights = program.weights.union(program.prepared)
     packings: dict[Buffer, Stage] = {}
-    steps: list[Step] = []
-    for step in program.steps:
+
+    def reading_panels(step: Step) -> Step:
         if isinstance(step, Stage) and (contraction := Contraction.of(step)):
             columns = Tile.of(contraction, machine).columns
             packed = {}
@@ -32,8 +33,10 @@ def pack_weights(program: Program, machine: Machine) -> Program:
                     packed[load], packing = _pack(load, dims, contraction.columns, columns, origin)
                     packings.setdefault(packed[load].buffer, packing)
             step = step.with_values(replace(step.values, packed))
-        steps.append(step)
-    return dataclasses.replace(program, steps=tuple(steps), setup=(*program.setup, *packings.values()))
+        return step
+
+    steps = map_steps(reading_panels, program.steps)
+    return dataclasses.replace(program, steps=steps, setup=(*program.setup, *packings.values()))
 
 
 def _column_dims(load: Load, columns: tuple[Axis, ...]) -> list[int]:
