@@ -1,19 +1,20 @@
-"""TIR `prim_func`s."""
+"""TIR `prim_func`s. A kernel is read anew for the sizes of each call, and raised to the stages of a built-in op.
 
-from api_schemas.options import CompileOptions
-from compiler.errors import UserError
-from compiler.frontend.builder import FunctionBuilder
-from compiler.frontend.tvmscript.evaluator import Builtins, Evaluator
-from compiler.frontend.tvmscript.values import FunctionValue
-from compiler.ir.graph import Function
+`reader` turns its text into loops around stores, and `bounds` makes sure of each access on the way. `distribution`
+parts those loops into perfect nests, `straightening` undoes their schedules, `updates` says what each does to whole
+buffers, and `raising` writes that as stages. What any of them declines runs in its written order.
+"""
 
-KERNEL_CALLS = Builtins()
+from compiler.frontend.tvmscript.tir.calls import KERNEL_CALLS
+from compiler.frontend.tvmscript.tir.constructs import CONSTRUCTS, HINTS
+from compiler.frontend.tvmscript.tir.entry import read_kernel_entry
+from compiler.frontend.tvmscript.tir.intrinsics import INTRINSICS
 
+SUPPORTED_NAMES = {
+    "structure": tuple(sorted([*(name for name in CONSTRUCTS if name.startswith("T.")), "T.handle", "T.let"])),
+    "values": tuple(sorted(INTRINSICS)),
+    "hints": tuple(sorted(HINTS)),
+}
+"""The `T.*` names that a kernel may use, by kind."""
 
-def read_kernel_entry(
-    outer: Evaluator, function: FunctionValue, builder: FunctionBuilder, options: CompileOptions
-) -> Function | None:
-    """A public `prim_func` as a function, or None if a fault was reported."""
-    with outer.at(function.tree):
-        raise UserError("@T.prim_func is not supported", "write the function in Relax")
-    return None
+__all__ = ["KERNEL_CALLS", "SUPPORTED_NAMES", "read_kernel_entry"]

@@ -1,0 +1,127 @@
+"""Decides whether an access stays inside its buffer: now, from the sizes of a call, or else element by element."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from compiler.frontend.tvmscript.tir.statements import conjuncts, mentions
+from compiler.ir.index import Axis, Index, Remainder, nonnegative, split_off
+from compiler.ir.node import find, free_variables, replace, substitute
+from compiler.ir.scalar import FALSE, TRUE, Expr, Lookup, Nonnegative, Select, as_index, at_most
+from compiler.ir.shapes import stride
+
+_MAX_FACTS = 32
+_MAX_CASES = 3
+
+
+def margins(index: Index, size: Index) -> Iterator[Index]:
+    """What must not be negative for `index` to lie in a dimension of `size`."""
+    yield from (index, size - 1 - index)
+    if any(not isinstance(each.divisor, int) for each in find(index, Remainder)):
+        # The prover takes `i % n` to be below `n`, which it is not where `n` is zero.
+        yield size - 1
+
+
+@dataclass(frozen=True)
+class Region:
+    """The points at which some part of a kernel is evaluated."""
+
+    loops: tuple[Axis, ...] = ()
+    branches: tuple[Expr, ...] = ()
+    """The conditions of the statements around it."""
+    arms: tuple[Expr, ...] = ()
+    """The conditions under which the expression around it is used. They do not keep a check from being made."""
+
+    def in_loop(self, axis: Axis) -> Region:
+        return dataclasses.replace(self, loops=(*self.loops, axis))
+
+    def in_branch(self, condition: Expr) -> Region:
+        return dataclasses.replace(self, branches=(*self.branches, *conjuncts(condition)))
+
+    def in_arm(self, condition: Expr) -> Region:
+        return dataclasses.replace(self, arms=(*self.arms, *conjuncts(condition)))
+
+    @cached_property
+    def is_unused(self) -> Expr:
+        """Whether the expression's value is thrown away."""
+        used = TRUE
+        for condition in self.arms:
+            used &= condition
+        return ~used
+
+    @cached_property
+    def is_empty(self) -> Expr:
+        """Whether the loops have no point."""
+        empty = FALSE
+        for axis in self.loops:
+            empty |= at_most(axis.extent, 0)
+        return empty
+
+    @cached_property
+    def is_box(self) -> bool:
+        """Whether it is every point of loops whose extents are sizes."""
+        extents = tuple(axis.extent for axis in self.loops)
+        return not (self.branches or self.arms or mentions(extents, Axis, Lookup))
+
+    def proves(self, margin: Index, cases: int = _MAX_CASES) -> bool:
+        """Whether `margin >= 0` at every point. False means only that no proof was found."""
+        conditions = self.branches + self.arms
+        if nonnegative(margin) or FALSE in conditions or self.is_empty is TRUE:
+            return True
+        facts = [each.index for each in conditions if isinstance(each, Nonnegative)][-_MAX_FACTS:]
+        if _follows(margin, (*facts, *(axis.extent - 1 for axis in self.loops))):
+            return True
+        return cases > 0 and self._proves_by_cases(margin, cases - 1)
+
+    def _proves_by_cases(self, margin: Index, cases: int) -> bool:
+        for lookup in reversed(find(margin, Lookup)):
+            if isinstance(choice := lookup.value, Select):
+                arms = ((choice.condition, choice.if_true), (~choice.condition, choice.if_false))
+                return all(
+                    self.in_arm(when).proves(replace(margin, {lookup: as_index(arm)}), cases) for when, arm in arms
+                )
+        return False
+
+    def least(self, margin: Index) -> Index | None:
+        """The least value of `margin` at any point, if there is one and it can be told from the sizes."""
+        if not self.is_box or mentions(margin, Lookup):
+            return None
+        for axis in self.loops:
+            slope = stride(margin, axis)
+            if slope is None or not (nonnegative(slope) or nonnegative(-slope)):
+                return None
+            margin = substitute(margin, {axis: 0 if nonnegative(slope) else axis.extent - 1})
+        return margin
+
+    def refutes(self, margin: Index) -> bool:
+        """Whether `margin < 0` at some point, provided that there is any."""
+        if not self.is_box:
+            return False
+        first, last = dict.fromkeys(self.loops, 0), {axis: axis.extent - 1 for axis in self.loops}
+        witnesses = (self.least(margin), substitute(margin, first), substitute(margin, last))
+        return any(each is not None and nonnegative(-each - 1) for each in witnesses)
+
+
+def _follows(margin: Index, facts: tuple[Index, ...]) -> bool:
+    """Whether `margin >= 0` where no fact is negative. A fact that bounds one axis shortens that axis."""
+    for number in range(len(facts) + 1):
+        if any(nonnegative(margin - fact) for fact in (0, *facts)):
+            return True
+        if number < len(facts) and (narrowed := _narrowing(facts[number])):
+            margin, facts = substitute((margin, facts), narrowed)
+    return False
+
+
+def _narrowing(fact: Index) -> dict[Axis, Index]:
+    match find(fact, Axis):
+        case [axis]:
+            slope, rest = split_off(fact, axis)
+            if isinstance(slope, int) and axis not in free_variables(rest):
+                if slope < 0:
+                    return {axis: Axis(axis.name, rest // -slope + 1)}
+                start = -(rest // slope)
+                return {axis: start + Axis(axis.name, axis.extent - start)}
+    return {}
