@@ -42,7 +42,12 @@ def wide_mean(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
 
 
 def centred(x: Tensor, axis: Axes) -> Tensor:
-    return pointwise(lambda value, centre: widen(value) - centre, x, wide_mean(x, axis, keepdims=True))
+    """Less its mean. That mean is itself rounded, so where `x` is as fine as the sum, the rest is taken out too."""
+
+    def less_mean(values: Tensor) -> Tensor:
+        return pointwise(lambda value, centre: widen(value) - centre, values, wide_mean(values, axis, keepdims=True))
+
+    return less_mean(x) if x.dtype.is_half else less_mean(less_mean(x))
 
 
 def mean_square(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:

@@ -67,6 +67,8 @@ def convert(value: object, wanted: Any, what: str) -> Any:
 
 
 def _convert(value: object, wanted: Any) -> object:
+    if wanted is inspect.Parameter.empty:
+        return value
     origin, options = typing.get_origin(wanted), typing.get_args(wanted)
     if origin in (types.UnionType, typing.Union):
         if value in ("", "void") and DType in options and types.NoneType in options:

@@ -96,3 +96,12 @@ def test_float16_accumulates_in_float32():
     normed, mean = run("(R.nn.rms_norm(x, gain), R.mean(x))", x=x, gain=gain)
     assert (normed == 1).all()
     assert mean == 10000
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_constant_row_has_no_spread_however_its_mean_rounds(dtype):
+    x, ones = np.full((2, 4099), 1000.1, dtype), np.ones(4099, dtype)
+    norm = build("R.nn.layer_norm(x, ones, ones, -1)", {"x": x, "ones": ones})
+    assert norm.schedules == ["row_reduction"]
+    assert_close(norm(x, ones), np.ones_like(x))
+    assert run("R.std(x, 1)", x=x).tolist() == [0, 0]

@@ -47,7 +47,6 @@ def test_joining_and_cutting_on_a_mesh(dim):
     agree(joins_and_cuts, {"x": random(4, 7, 19), "y": random(4, 5, 19)}, mesh=on_three_devices(x=dim))
 
 
-@pytest.mark.skip(reason="a guarded remainder by a size of 0 is taken to be in range")
 def test_an_empty_tensor_is_flattened_and_joined():
     runs = [{"x": random(2, n, 19), "y": random(2, m, 19)} for n, m in [(7, 4), (0, 3), (2, 0)]]
     symbolic = {"x": (2, "n", 19), "y": (2, "m", 19)}
