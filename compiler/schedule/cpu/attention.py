@@ -24,7 +24,7 @@ from compiler.machine import Machine
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.attention_form import AttentionForm
 from compiler.schedule.cpu.factors import RightFactor
-from compiler.schedule.cpu.loops import each_run, in_parallel, share, vectors, wanted_tasks
+from compiler.schedule.cpu.loops import each_run, in_parallel, part_count, share, vectors, wanted_tasks
 from compiler.schedule.cpu.tiles import Tile, tile_routine
 from compiler.schedule.cpu.transpose import transpose_routine, transpose_square
 from compiler.schedule.lanes import Lanes
@@ -59,38 +59,36 @@ class _Attention:
         fitting = machine.l1_bytes * 3 // 4 // (tile.columns * tile.dtype.bytes)
         self.block = min(fitting, _MOST_BLOCK_KEYS) // tile.rows * tile.rows
         self.task_panels = _TASK_QUERIES // tile.columns
-        # Tiles and squares run past the ends of the data, into this padding. What they make of it is never read.
-        padded_keys = self.block + max(tile.rows, tile.width)
+        self._allocate()
+
+    def _allocate(self) -> None:
+        """Tiles and squares run past the ends of the data, into padding. What they make of it is never read."""
+        form, tile, allocate = self.form, self.tile, self.builder.allocate
+        queries, keys = self.task_panels * tile.columns, self.block + max(tile.rows, tile.width)
         self.value_stride = round_up(round_up(self.columns, tile.rows), tile.width)
 
-        def allocate(name: str, size: Index, dtype: DType = tile.dtype) -> Buffer:
-            return builder.allocate(name, size, dtype)
-
-        task_queries = self.task_panels * tile.columns
-        self.scores, self.values = (
-            allocate("scores", padded_keys * tile.columns),
-            allocate("values", self.block * self.value_stride),
-        )
-        self.peaks, self.masses = allocate("peaks", task_queries), allocate("masses", task_queries)
-        self.sums, self.turned_sums = (
-            allocate("sums", task_queries * self.value_stride),
-            allocate("rows", tile.width * self.value_stride),
-        )
-        self.firsts, self.ends = (allocate(name, task_queries, DType.INT64) for name in ("firsts", "ends"))
+        # The state of the task's queries, and the keys that each query and each panel sees.
+        self.peaks, self.masses = (allocate(name, queries, tile.dtype) for name in ("peaks", "masses"))
+        self.sums = allocate("sums", queries * self.value_stride, tile.dtype)  # [panel, column, query]
+        self.firsts, self.ends = (allocate(name, queries, DType.INT64) for name in ("firsts", "ends"))
         self.spans = allocate("spans", 2 * self.task_panels, DType.INT64)
-        self.turned = {part: allocate("bias", padded_keys * tile.width, part.dtype) for part in form.turned}
-        if product := form.product:
-            self.key_stride = round_up(volume(product.depth), tile.width)
-            self.packed_keys = allocate("keys", padded_keys * self.key_stride)
-            self.packed_queries = RightFactor(product, tile, builder, self.key_stride, self.task_panels)
+
+        # One block of keys.
+        self.values = allocate("values", self.block * self.value_stride, tile.dtype)  # [key, column]
+        self.scores = allocate("scores", keys * tile.columns, tile.dtype)  # [key, query]
+        self.turned = {part: allocate("bias", keys * tile.width, part.dtype) for part in form.turned}  # [key, query]
+        if form.product:
+            self.key_stride = round_up(volume(form.product.depth), tile.width)
+            self.packed_keys = allocate("keys", keys * self.key_stride, tile.dtype)  # [key, depth]
+            self.packed_queries = RightFactor(form.product, tile, self.builder, self.key_stride, self.task_panels)
+
+        self.turned_sums = allocate("rows", tile.width * self.value_stride, tile.dtype)  # [query, column]
 
     def emit(self) -> None:
         builder, form = self.builder, self.form
         batch, panels = volume(form.batch), ceil_div(self.queries, self.tile.columns)
         batch_work = self.queries * self.keys * (self.columns + self.tile.width)
-        parts = maximum(
-            ceil_div(panels, self.task_panels), minimum(panels, ceil_div(wanted_tasks(batch * batch_work), batch))
-        )
+        parts = part_count(panels, self.task_panels, wanted_tasks(batch * batch_work), batch)
         for unit in in_parallel(builder, batch * parts, batch_work // parts):
             # Backwards, since under a causal mask the last queries take longest.
             unit, count = builder.define("unit", batch * parts - 1 - unit), builder.define("parts", parts)

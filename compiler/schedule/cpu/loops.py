@@ -21,6 +21,11 @@ def wanted_tasks(work: Index) -> Index:
     return maximum(1, minimum(work // _GRAIN, (THREADS - 1) * 2 * _TASKS_PER_THREAD))
 
 
+def part_count(units: Index, longest: Index, wanted: Index, existing: Index) -> Index:
+    """Into how many parts of at most `longest` units to cut each of the `existing` tasks, to get those `wanted`."""
+    return maximum(ceil_div(units, longest), minimum(units, ceil_div(wanted, existing)))
+
+
 def share(builder: Builder, part: Index, parts: Index, units: Index) -> tuple[Index, Index]:
     """The first of the units that fall to one of `parts` nearly equal parts, and their count."""
     first = builder.define("first", part * units // parts)

@@ -16,7 +16,7 @@ from compiler.ir.stages import Stage
 from compiler.machine import Machine
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.factors import LeftFactor, RightFactor, window_size
-from compiler.schedule.cpu.loops import each_run, share, wanted_tasks
+from compiler.schedule.cpu.loops import each_run, part_count, share, wanted_tasks
 from compiler.schedule.cpu.tiles import Tile, tile_routine
 from compiler.schedule.vectoriser import Point
 
@@ -84,10 +84,8 @@ class _Matmul:
             ceil_div(self.rows, tile.rows),
         )
         wanted = wanted_tasks(volume(self.stage.axes) * self.depth // _MULTIPLICATIONS_PER_OPERATION)
-        across = maximum(ceil_div(panels, self.block_panels), minimum(panels, ceil_div(wanted, batch)))
-        down = minimum(tiles, ceil_div(wanted, batch * across))
-        if self.held_tiles > 1:
-            down = maximum(down, ceil_div(tiles, self.held_tiles))
+        across = part_count(panels, self.block_panels, wanted, batch)
+        down = part_count(tiles, self.held_tiles if self.held_tiles > 1 else tiles, wanted, batch * across)
         task = builder.tasks(batch * across * down)
         across, down = builder.define("across", across), builder.define("down", down)
         which_batch, which_rows, which_columns = unflatten(task, (batch, down, across))
