@@ -16,8 +16,9 @@ from compiler.codegen.manifest import describe_functions
 from compiler.codegen.package import package
 from compiler.codegen.weights import Weights
 from compiler.errors import UserError
-from compiler.frontend.tvmscript import parse
+from compiler.frontend.tvmscript import parse, write_module
 from compiler.fusion import fuse, fuse_setup
+from compiler.ir.graph import Module
 from compiler.ir.printer import show
 from compiler.machine import MACHINES
 from compiler.passes.host_plan import plan_host
@@ -92,9 +93,13 @@ def compile_module(
         except UserError as error:
             raise CompileError([error.diagnostic()]) from None
         if observer:
-            observer(StageReport(name, time.perf_counter() - started, partial(show, result)))
+            observer(StageReport(name, time.perf_counter() - started, partial(_dump, result)))
     assert isinstance(result, bytes)
     return result
+
+
+def _dump(result: object) -> str:
+    return write_module(result) if isinstance(result, Module) else show(result)
 
 
 def warm_up() -> None:

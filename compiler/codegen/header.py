@@ -66,8 +66,21 @@ extern false float for friend goto if inline int int8_t int16_t int32_t int64_t 
 noexcept not not_eq nullptr NULL operator or or_eq private protected public register reinterpret_cast requires
 restrict return short signed sizeof static static_assert static_cast stderr stdin stdout struct switch template this
 thread_local throw true try typedef typeid typename typeof uint8_t uint16_t uint32_t uint64_t union unix unsigned
-using virtual void volatile wchar_t while xor xor_eq
+using virtual void volatile wchar_t while xor xor_eq BUFSIZ EOF I INFINITY NAN complex imaginary noreturn
 """.split()
+_WIDTHS = [f"{kind}{bits}" for kind in ("", "_LEAST", "_FAST") for bits in (8, 16, 32, 64)] + ["MAX", "PTR"]
+_RESERVED += [
+    f"{stem}_{limit}"
+    for stem in (
+        *(f"{sign}INT{width}" for sign in ("", "U") for width in _WIDTHS),
+        "PTRDIFF",
+        "SIG_ATOMIC",
+        "SIZE",
+        "WCHAR",
+        "WINT",
+    )
+    for limit in ("MIN", "MAX", "WIDTH")
+]
 
 
 def write_header(target: str, functions: Collection[FunctionInfo], meshes: Sequence[Mesh]) -> str:

@@ -51,7 +51,7 @@ class FunctionBuilder:
         traced = op(**arguments)
         origin = Origin(name, location)
         results, body = name_stages(traced if isinstance(traced, tuple) else (traced,), origin, self._new_name)
-        self.add(name, arguments, results, body, location)
+        self.add(name, arguments, results, body, location, isinstance(traced, tuple))
         return results if isinstance(traced, tuple) else results[0]
 
     def add(
@@ -61,8 +61,9 @@ class FunctionBuilder:
         results: tuple[Buffer, ...],
         body: Sequence[Step],
         location: Location | None,
+        returns_tuple: bool = False,
     ) -> None:
-        """Append an op whose steps are already made."""
+        """Append an op whose steps are already made. Several results are a tuple in any case."""
         checks: list[Step] = []
         for buffer in (buffer for step in body for buffer in step.outputs):
             check_shape(buffer.shape)
@@ -71,7 +72,10 @@ class FunctionBuilder:
                     checks.append(Require((Origin(name, location),), (), check.condition, check.message))
         operands = dict.fromkeys(node for node in nodes_in(tuple(arguments.values())) if isinstance(node, Buffer))
         if body:
-            self._operations.append(Operation(name, arguments, tuple(operands), results, (*checks, *body), location))
+            steps, returns_tuple = (*checks, *body), returns_tuple or len(results) > 1
+            self._operations.append(
+                Operation(name, arguments, tuple(operands), results, steps, location, returns_tuple)
+            )
 
     def require(
         self, name: str, arguments: Mapping[str, Attribute], checks: Iterable[Check], location: Location | None
@@ -95,7 +99,9 @@ class FunctionBuilder:
         self, condition: Expr, regions: tuple[Region, ...], results: tuple[Buffer, ...], location: Location | None
     ) -> None:
         operands = tuple(find(condition, Buffer))
-        self._operations.append(Operation("if", {"condition": condition}, operands, results, (), location, regions))
+        self._operations.append(
+            Operation("if", {"condition": condition}, operands, results, (), location, regions=regions)
+        )
 
     def constant(self, array: NDArray[Any], location: Location | None) -> Buffer:
         """A scalar becomes part of the code. Anything larger ships with the artifact, as a weight."""

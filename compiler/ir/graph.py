@@ -59,6 +59,7 @@ class Operation:
     results: tuple[Buffer, ...]
     body: tuple[Step, ...]
     location: Location | None
+    returns_tuple: bool = False
     regions: tuple[Region, ...] = ()
     """An `if` has these two in place of a body. Its argument "condition" chooses the one that runs."""
 

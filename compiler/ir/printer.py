@@ -1,4 +1,4 @@
-"""Prints every IR for people to read."""
+"""Prints the IRs after the graph, for people to read. The graph is written as TVMScript, by the front end."""
 
 import io
 import itertools
@@ -8,19 +8,17 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from compiler.ir.branches import Branch
 from compiler.ir.caches import Append, Create, View
-from compiler.ir.graph import Function, Module, Port
 from compiler.ir.loops import Assign, Call, Define, Fail, For, If, Kernel, Launch, Let, Routine, Statement, Write
 from compiler.ir.nests import Fill, Nest, Store
 from compiler.ir.node import Node, find, walk
 from compiler.ir.plan import Phase, Plan
 from compiler.ir.reductions import Reducer
 from compiler.ir.scalar import TRUE, Buffer, Expr
-from compiler.ir.shapes import shape_text
 from compiler.ir.stages import Collective, Program, Require, Stage, Step
 
 
 def show(result: object) -> str:
-    """The result of any stage of the pipeline."""
+    """The result of any stage of the pipeline from partitioning on."""
     return "\n".join(_lines(result)) + "\n"
 
 
@@ -32,8 +30,6 @@ def _lines(result: object) -> Iterator[str]:
             yield zipfile.ZipFile(archive).read("manifest.json").decode()
         case bytes():
             yield f"model.so: {len(result)} bytes"
-        case Module(functions=functions):
-            yield from itertools.chain.from_iterable(map(_function, functions))
         case list():
             yield from itertools.chain.from_iterable(map(_lines, result))
             programs = [each for each in result if isinstance(each, Program)]
@@ -69,32 +65,6 @@ def _typed(buffer: Buffer) -> str:
 
 def _names(buffers: Iterable[Buffer]) -> str:
     return ", ".join(buffer.name for buffer in buffers)
-
-
-def _function(function: Function) -> Iterator[str]:
-    labels = {buffer: name for name, buffer in reversed(list(function.names.items()))}
-
-    def value(buffer: Buffer) -> str:
-        placement = f" on {function.placements[buffer]}" if buffer in function.placements else ""
-        return _typed(buffer) + (f' "{labels[buffer]}"' if buffer in labels else "") + placement
-
-    def port(each: Port) -> str:
-        if each.kind == "tuple":
-            return f"({', '.join(map(port, each.fields))})"
-        return value(each.buffer) if each.buffer else f"shape {shape_text(each.sizes)}"
-
-    def argument(each: object) -> str:
-        if isinstance(each, tuple):
-            return f"[{', '.join(map(argument, each))}]"
-        return each.name if isinstance(each, Buffer) else str(each)
-
-    yield f"function {function.name}:"
-    yield from _indented(f"{'weight' if each.is_weight else 'input'} {port(each)}" for each in function.params)
-    yield from _indented(f"constant {value(each)}" for each in function.constants)
-    for operation in function.operations:
-        arguments = ", ".join(f"{name}={argument(each)}" for name, each in operation.arguments.items())
-        yield f"    {', '.join(map(value, operation.results))} = {operation.op}({arguments})"
-    yield f"    return {port(function.result)}\n"
 
 
 def _program(program: Program) -> Iterator[str]:

@@ -1,5 +1,6 @@
-"""The reader of TVMScript. It interprets the syntax tree itself, and never hands any of it to Python."""
+"""Reads and writes TVMScript. The reader interprets the syntax tree itself, and never hands any of it to Python."""
 
 from compiler.frontend.tvmscript.module import parse
+from compiler.frontend.tvmscript.writing import write_module
 
-__all__ = ["parse"]
+__all__ = ["parse", "write_module"]

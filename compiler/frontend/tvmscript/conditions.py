@@ -5,9 +5,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from compiler.errors import UserError
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Symbolic
 from compiler.ir.scalar import Const, Expr, at_most, below, const, same
+
+_LONGEST_CONDITION = 8192
 
 _ON_NUMBERS: dict[type[ast.AST], Callable[[Any, Any], bool]] = {
     ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Eq: operator.eq,
@@ -38,4 +41,6 @@ def condition(op: type[ast.AST], *operands: Any) -> Expr | bool | None:
         result = _ON_CONDITIONS[op](*(const(each, DType.BOOL) if isinstance(each, bool) else each for each in operands))
     else:
         return None
+    if len(repr(result)) > _LONGEST_CONDITION:
+        raise UserError("this condition is too complicated", "pass it as a parameter instead")
     return bool(result.bits) if isinstance(result, Const) else result

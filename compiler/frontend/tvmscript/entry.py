@@ -12,6 +12,7 @@ from api_schemas.manifest import POSITION
 from api_schemas.options import CompileOptions
 from compiler.errors import UserError
 from compiler.frontend.builder import FunctionBuilder, check_shape
+from compiler.frontend.tvmscript.arguments import convert
 from compiler.frontend.tvmscript.definitions import parameter_types
 from compiler.frontend.tvmscript.relax import RelaxReader
 from compiler.frontend.tvmscript.values import (
@@ -34,6 +35,9 @@ from compiler.ir.node import find, substitute
 from compiler.ir.scalar import Buffer
 from compiler.ir.shapes import Shape, shape_text
 from compiler.ir.stages import Cache
+
+WEIGHTS_ATTRIBUTE = "shardforge.weights"
+"""Names weights wherever they stand among the parameters, as the option `weights` does."""
 
 
 def read_entry(reader: RelaxReader, function: ast.FunctionDef, options: CompileOptions) -> Function | None:
@@ -58,7 +62,8 @@ def read_entry(reader: RelaxReader, function: ast.FunctionDef, options: CompileO
     result = reader.read_body(function, body)
     with reader.at(function):
         if len(ports) == len(function.args.args) and not is_poisoned(result):
-            ports = _mark_weights(ports, reader.attributes.get("num_input", len(ports)), options.weights)
+            named = convert(reader.attributes.get(WEIGHTS_ATTRIBUTE, ()), tuple[str, ...], WEIGHTS_ATTRIBUTE)
+            ports = _mark_weights(ports, reader.attributes.get("num_input", len(ports)), (*named, *options.weights))
             symbols = find(tuple((leaf.buffer, leaf.sizes) for port in ports for leaf in port.leaves()), Symbol)
             return reader.builder.finish(symbols, ports, _result_port(reader, "result", result))
     return None
@@ -136,7 +141,7 @@ class _Parameters:
                 size not in (None, pinned) for size, pinned in zip(stated, pin, strict=True)
             ):
                 hint = "pinned shapes must agree with the module, and with each other"
-                raise UserError(f"cannot pin {name} to {shape_text(pin)}: it is {describe(ShapeType(stated))}", hint)
+                raise UserError(f"cannot pin {name} to {shape_text(pin)}: it is {describe(declared)}", hint)
             return pin
         stem = name.replace(".", "_")
         shape = tuple(

@@ -137,7 +137,7 @@ class Evaluator:
             elif isinstance(inner, tuple) or inner is POISON:
                 values += inner if isinstance(inner, tuple) else [POISON]
             else:
-                raise UserError(f"cannot unpack {describe(inner)}")
+                raise UserError(f"cannot unpack {describe(inner)}", "only tuples and shapes have items")
         # Tuples of tuples share their parts, so a few lines could describe more items than any walk can visit.
         pending, count = list(values), 0
         while pending:

@@ -40,6 +40,9 @@ def paired_sizes(declared: Type, value: object) -> Iterator[tuple[Index, Index]]
                     (size, actual) for size, actual in zip(stated or (), sizes, strict=False) if size is not None
                 )
                 return
+        case TensorType(), ScalarValue(buffer=buffer):
+            yield from paired_sizes(declared, buffer)
+            return
         case ScalarType(dtype=dtype, value=None), ScalarValue(buffer=buffer) if buffer.dtype is dtype:
             return
         case ScalarType(dtype=dtype, value=size), int() | Symbolic() if dtype.is_integer:
@@ -59,6 +62,8 @@ def cast_to(
     if isinstance(declared, TupleType) and isinstance(value, tuple):
         pairs = zip(declared.fields, value, strict=True)
         return tuple(cast_to(builder, field, item, solution, location) for field, item in pairs)
+    if isinstance(declared, TensorType) and isinstance(value, ScalarValue):
+        value = value.buffer
     if isinstance(declared, TensorType | ShapeType):
         declared = dataclasses.replace(declared, shape=substitute(declared.shape, solution))
     elif isinstance(declared, ScalarType):

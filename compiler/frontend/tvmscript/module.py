@@ -25,7 +25,7 @@ from compiler.frontend.tvmscript.tir import read_kernel_entry
 from compiler.frontend.tvmscript.values import ConstantTable, Dotted, FunctionValue, Helper, ModuleValue, SymbolName
 from compiler.ir.graph import Function, Module
 
-_KNOWN_NAMES = {name: Dotted.of(name) for name in ("I", "R", "T", "tvm", "relax", "topi", "np", "TypeVar", "float")}
+KNOWN_NAMES = {name: Dotted.of(name) for name in ("I", "R", "T", "tvm", "relax", "topi", "np", "TypeVar", "float")}
 _TOP_LEVEL = Builtins(LITERALS | CONSTANTS)
 
 
@@ -67,7 +67,7 @@ class ModuleReader(Evaluator):
     builtins = _TOP_LEVEL
 
     def __init__(self, source: Source) -> None:
-        super().__init__(source, Report(), _KNOWN_NAMES | {name: SymbolName(name) for name in source.type_parameters})
+        super().__init__(source, Report(), KNOWN_NAMES | {name: SymbolName(name) for name in source.type_parameters})
         self.meshes: tuple[Mesh, ...] = ()
         self.functions: dict[str, FunctionValue | Helper] = {}
         self._class_name: str | None = None

@@ -6,12 +6,12 @@ from functools import reduce
 from typing import Any, Literal, Protocol
 
 from compiler.errors import UserError
-from compiler.frontend.builder import MAX_RANK
 from compiler.frontend.tvmscript.evaluator import Builtins
 from compiler.frontend.tvmscript.literals import LITERALS, Size, read_float
 from compiler.frontend.tvmscript.values import ShapeValue, describe
 from compiler.ir.dtypes import DType
 from compiler.ir.scalar import Buffer
+from compiler.ir.shapes import MAX_RANK
 from compiler.ops.operands import Scalar, dimension
 
 STOCK = Builtins(LITERALS)

@@ -204,4 +204,7 @@ def describe(value: object) -> str:
 
 
 def _sizes_text(sizes: tuple[int | Symbolic | None, ...]) -> str:
-    return f"({', '.join('?' if size is None else str(size) for size in sizes)}{',' * (len(sizes) == 1)})"
+    """An unknown of a pattern is shown by the name of its symbol."""
+    return (
+        f"({', '.join('?' if size is None else str(size).replace('?', '') for size in sizes)}{',' * (len(sizes) == 1)})"
+    )

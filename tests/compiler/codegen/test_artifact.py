@@ -54,13 +54,13 @@ def test_the_same_program_runs_for_aarch64_under_emulation(tmp_path):
 
 
 def test_no_name_in_a_module_can_break_the_header(tmp_path):
-    types = dict.fromkeys(("int", "é", "è", "_", "result", "prepared"), (("register", "größe"), "float32"))
+    types = dict.fromkeys(("int", "é", "è", "_", "result", "prepared", "INT32_MAX"), (("register", "größe"), "float32"))
     source = function_text("int + é + è + _ + result + prepared", types).replace("main", "主")
     source += source.replace("主", "次")
     unpack(artifact := shardforge.compile(source), tmp_path)
     (tmp_path / "use.c").write_text('#include "model.h"\n')
     subprocess.run([*CC, *STRICT, "-c", "use.c"], cwd=tmp_path, check=True)
-    assert (shardforge.load(artifact)["次"](*[random(2, 3) * 0 + 1] * 6) == 6).all()
+    assert (shardforge.load(artifact)["次"](*[random(2, 3) * 0 + 1] * 7) == 6).all()
 
 
 @pytest.mark.parametrize("target", TARGETS)

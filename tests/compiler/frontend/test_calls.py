@@ -99,6 +99,31 @@ def test_match_cast_binds_new_symbols_and_checks_the_rest():
             compiled(*arguments)
 
 
+def test_a_call_depends_on_the_match_cast_that_gives_its_result_a_size():
+    source = """
+        @I.ir_module
+        class Module:
+            @T.prim_func(private=True)
+            def ramp(start: T.Buffer((), "float32"), out_handle: T.handle):
+                k = T.int64()
+                out = T.match_buffer(out_handle, (k,), "float32")
+                for i in range(k):
+                    out[i] = start[()] + T.Cast("float32", i)
+
+            @R.function
+            def main(x: R.Tensor(ndim=2, dtype="float32"), start: R.Tensor((), "float32")):
+                R.func_attr({"num_input": 1})
+                m = T.int64()
+                _ = R.match_cast(x, R.Tensor((m, m), "float32"))
+                return R.exp(R.call_tir(Module.ramp, (start,), R.Tensor((m,), "float32")))
+    """
+    function = Compiled(source).function.bind(start=np.float32(-2))
+    for size in (0, 3, 5):
+        assert_close(function(random(size, size)), np.exp(np.arange(size, dtype="f4") - 2))
+    with pytest.raises(ValueError, match="is stated for"):
+        function(random(2, 3))
+
+
 @pytest.mark.parametrize("stated", ['R.Tensor((m, 5), "float32")', 'R.Tensor((m, 4), "int32")', "R.Shape([m])"])
 def test_a_match_cast_that_cannot_hold_is_one_error(stated):
     body = f"m = T.int64()\ny = R.match_cast(x, {stated})\nreturn R.reshape(y, (m, -1))"

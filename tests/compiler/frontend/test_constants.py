@@ -70,3 +70,8 @@ def test_a_constant_may_be_a_numpy_literal():
     y, constant = build(body, {"x": (x := random(3))})(x)
     assert_close(y, x + np.float32([1, 2, 3]))
     assert_close(constant, np.array([[0.1]]))
+
+
+def test_one_hot_takes_the_dtype_of_its_literals():
+    body = "R.one_hot(i, R.prim_value(T.float16(2)), off_value=T.float16(0), depth=3)"
+    assert_close(build(body, {"i": (i := np.array([2, 0]))})(i), 2 * np.eye(3, dtype="f2")[i])

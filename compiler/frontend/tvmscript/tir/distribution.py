@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from compiler.frontend.builder import MAX_RANK
 from compiler.frontend.tvmscript.tir.statements import (
     Block,
     Body,
@@ -24,7 +23,7 @@ from compiler.ir.loops import Assign, For, Let, Statement
 from compiler.ir.nests import Store
 from compiler.ir.node import Node, find, free_variables, rewrite, substitute, walk
 from compiler.ir.scalar import Buffer, Expr, Load, Lookup
-from compiler.ir.shapes import extents
+from compiler.ir.shapes import MAX_RANK, extents
 
 
 @dataclass(frozen=True, eq=False)
