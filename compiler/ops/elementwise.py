@@ -108,9 +108,14 @@ binary("left_shift", bits_dtype, operator.lshift)
 binary("right_shift", bits_dtype, operator.rshift)
 
 
-@op("astype", "wrap_param")
+@op("astype")
 def astype(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype is dtype else pointwise(lambda value: cast(value, dtype), x)
+
+
+@op("wrap_param")
+def wrap_param(data: Tensor, dtype: DType = DType.FLOAT32) -> Tensor:
+    return astype(data, dtype)
 
 
 @op("where")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from compiler.errors import UserError
 from compiler.ir.arithmetic import exp, rsqrt
-from compiler.ir.scalar import apply, at_most, same, widen
+from compiler.ir.scalar import FALSE, apply, same, widen
 from compiler.ops.elementwise import astype
 from compiler.ops.layout import along, identity, reshape_exactly
 from compiler.ops.operands import dimension, dimensions, float_dtype
@@ -100,7 +100,9 @@ def group_norm(
     channel, dims = _channel_and_others(data, channel_axis, axes)
     channels = data.shape[channel]
     message = f"{channels} channels do not divide into {num_groups} groups"
-    checks = require(at_most(1, num_groups) & same(channels % num_groups, 0), message, "num_groups must divide them")
+    checks = require(
+        same(channels % num_groups, 0) if num_groups > 0 else FALSE, message, "num_groups must divide them"
+    )
     shape = (*data.shape[:channel], num_groups, channels // num_groups, *data.shape[channel + 1 :])
     grouped = reshape_exactly(identity(data, checks), shape)
     inside = (channel + 1, *(dim + (dim > channel) for dim in dims))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from compiler.ir.index import Index, ceil_div, maximum, minimum, product
 from compiler.ir.scalar import Expr, below, cast, index_value, select, widen
 from compiler.ops.elementwise import astype
+from compiler.ops.layout import permute_dims
 from compiler.ops.operands import number_dtype
 from compiler.ops.registry import op
 from compiler.ops.statistics import addends
@@ -93,7 +94,9 @@ def _adaptive_op(rank: int) -> Callable[..., Tensor]:
         dtype = number_dtype(data)
         sizes = named_sizes(data, "layout", layout, "NC" + space)
         order = check_layout("out_layout", out_layout or layout, "NC" + space)
-        bins = sizes | ({} if output_size is None else named(space, per_axis("output_size", output_size, rank, 1)))
+        if output_size is None:
+            return permute_dims(data, tuple(map(layout.index, order)))
+        bins = sizes | named(space, per_axis("output_size", output_size, rank, least=1))
 
         def element(i: Indices, k: Indices) -> Expr:
             source = named(order, i)
@@ -115,8 +118,6 @@ def _adaptive_op(rank: int) -> Callable[..., Tensor]:
 
 def _bin(number: Index, bins: Index, size: Index) -> tuple[Index, Index]:
     """Where one of the bins that cover an axis starts, and its length. Neighbours may share an element."""
-    if bins == 1:
-        return 0, size
     if size % bins == 0:
         return number * (size // bins), size // bins
     start = number * size // bins

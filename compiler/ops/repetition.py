@@ -7,7 +7,7 @@ from compiler.ir.index import Index, maximum, minimum
 from compiler.ir.scalar import Expr, at_most
 from compiler.ir.shapes import Shape, shape_text
 from compiler.ops.layout import flatten
-from compiler.ops.operands import dimension, dimensions, number
+from compiler.ops.operands import Scalar, dimension, dimensions, number
 from compiler.ops.registry import op
 from compiler.ops.tensor import Check, Indices, Tensor, compute, require, swapped
 from compiler.ops.windows import padded_load
@@ -68,7 +68,7 @@ def flip(data: Tensor, axis: tuple[int, ...] | None) -> Tensor:
 
 
 @op("nn.pad")
-def pad(data: Tensor, pad_width: Shape, pad_mode: PadMode = "constant", pad_value: float | None = 0.0) -> Tensor:
+def pad(data: Tensor, pad_width: Shape, pad_mode: PadMode = "constant", pad_value: Scalar | None = 0.0) -> Tensor:
     """`pad_width` lists the widths before and after each axis in turn. A negative one crops."""
     if len(pad_width) != 2 * len(data.shape):
         raise UserError(

@@ -15,7 +15,9 @@ from compiler.ops.tensor import Indices, Tensor, in_order
 
 def _scan_op(name: str, primitive: str, neutral: int) -> Callable[..., Tensor]:
     @op(name)
-    def scan(data: Tensor, axis: int | None = None, dtype: DType | None = None, exclusive: bool = False) -> Tensor:
+    def scan(
+        data: Tensor, axis: int | None = None, dtype: DType | None = None, exclusive: bool | None = False
+    ) -> Tensor:
         """Without an axis, the tensor is flattened first. An exclusive scan leaves out each element's own value."""
         if axis is None:
             return scan(flatten(data), 0, dtype, exclusive)

@@ -30,7 +30,9 @@ def concat(tensors: tuple[Tensor, ...], axis: int | None = 0) -> Tensor:
     for other in tensors[1:]:
         message = f"cannot join {shape_text(first.shape)} and {shape_text(other.shape)} along axis {axis}"
         hint = "their other sizes must be equal"
-        checks += same_shape(swapped(first.shape, dim, 0), swapped(other.shape, dim, 0), message, hint)
+        if len(other.shape) != len(first.shape):
+            raise UserError(message, "they must have as many dimensions")
+        checks += same_shape(swapped(first.shape, dim, other.shape[dim]), other.shape, message, hint)
     return identity(_joined([x for x in tensors if x.shape[dim] != 0] or [first], dim, tuple(checks)), checks)
 
 

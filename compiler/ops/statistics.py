@@ -73,7 +73,7 @@ def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 @op("variance")
 def variance(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """In two passes, since the mean of squares less the squared mean loses every digit far from zero."""
+    """Of the centred values, since the mean of squares less the squared mean loses every digit far from zero."""
     dtype = float_dtype(x)
     return astype(mean_square(centred(x, axis), axis, keepdims), dtype)
 

@@ -76,7 +76,7 @@ def _search(name: str) -> Callable[..., Buffer]:
 
 
 def _scan(name: str) -> Callable[..., Buffer]:
-    return lambda te, data, axis=None, dtype=None, exclusive=None: te.op(name, data, axis, dtype, exclusive or False)
+    return lambda te, data, axis=None, dtype=None, exclusive=None: te.op(name, data, axis, dtype, exclusive)
 
 
 def _typed_scalar(dtype: DType) -> Callable[..., Buffer]:

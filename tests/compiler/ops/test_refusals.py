@@ -23,6 +23,8 @@ FAULTS = {
     "R.nn.max_pool2d(x, [2, 2, 2])": "pool_size has 3 values",
     "R.nn.adaptive_avg_pool2d(x, 0)": "output_size is [0]",
     "R.nn.group_norm(x, v, v, 4, 1, [2, 3])": "6 channels do not divide into 4 groups",
+    "R.nn.group_norm(x, v, v, 0, 1, [2, 3])": "do not divide into 0 groups",
+    "R.concat([v, R.const(1.0)])": "cannot join (6,) and ()",
     "R.nn.instance_norm(x, v, v, 1, [1, 2])": "the channel axis 1 is among the axes",
     "R.nn.batch_norm(x, v, v, v, v, axis=2)": "the mean must have shape (5,), not (6,)",
     "R.nn.pad(m, [1, 1])": "pad_width has 2 values",
