@@ -1,7 +1,9 @@
 """The compiler, as one list of passes."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,6 +26,7 @@ from compiler.machine import MACHINES
 from compiler.passes.host_plan import plan_host
 from compiler.passes.lift import lift_weight_work
 from compiler.passes.simplify import simplify
+from compiler.passes.size_limits import limit_sizes
 from compiler.schedule.cpu import RULES
 from compiler.schedule.cpu.loop_nest import loop_nest
 from compiler.schedule.cpu.packing import pack_weights
@@ -53,7 +56,7 @@ def run_passes(source: str | bytes, mesh: MeshConfig, target: str, options: Comp
     yield (module := parse(source, mesh.meshes, options))
     yield (module := propagate(module, mesh.placements))
     yield (programs := [partition(function, module.meshes) for function in module.functions])
-    yield (programs := [simplify(program) for program in programs])
+    yield (programs := [simplify(limit_sizes(program)) for program in programs])
     yield (programs := [lift_weight_work(program) for program in programs])
     yield (programs := [fuse(program) for program in programs])
     yield (programs := [fuse_setup(pack_weights(program, machine)) for program in programs])
@@ -76,6 +79,19 @@ class StageReport:
     """Prints the IR after the stage."""
 
 
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """The IR has few cycles, and searching its nodes again and again would slow a long module out of proportion."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_cycle_collection()
 def compile_module(
     source: str | bytes,
     *,

@@ -21,7 +21,7 @@ from compiler.ir.index import (
 )
 from compiler.ir.loops import AnyLane, Integers, Place, Read, Shuffle
 from compiler.ir.node import free_variables, substitute
-from compiler.ir.scalar import TRUE, Buffer, Expr, Lookup, Var, apply, at_most, cast, index_value
+from compiler.ir.scalar import TRUE, Buffer, Expr, Lookup, Var, apply, as_index, at_most, cast, index_value, select
 
 _SMALL = 1 << 30
 
@@ -82,6 +82,10 @@ class Lanes:
         uniform, varying = self._separate(offset)
         if varying == 0:
             return Read(Place(buffer, offset), AnyLane(is_inside & self.mask) if is_inside.lanes > 1 else is_inside)
+        if is_inside.lanes == 1 and is_inside is not TRUE:
+            # A read that is all masked off is still slow if its address is not mapped.
+            uniform = as_index(select(is_inside, index_value(uniform), 0))
+            offset = uniform + varying
         mask = self.mask & is_inside
         pattern = None if varying is self.lane else self._pattern(varying)
         if pattern is None or max(pattern) - min(pattern) >= 4 * self.width:

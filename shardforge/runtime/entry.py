@@ -13,7 +13,7 @@ from shardforge.runtime.arrays import Array, Recycler, address, numpy_dtype
 from shardforge.runtime.caches import Caches, KVCache, lent
 from shardforge.runtime.native import Library
 from shardforge.runtime.shards import Block, Ranks
-from shardforge.runtime.sizes import evaluate, evaluate_shape
+from shardforge.runtime.sizes import evaluate_shape
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 """The whole shape of each leaf of the arguments, by name."""
@@ -21,7 +21,6 @@ Shards = Mapping[str, Sequence[Array]]
 """Each rank's part of some buffers, by name."""
 
 _CONSTANTS, _PREPARED = "<constants>", "<prepared>"
-_MOST_BYTES = 2**62
 
 
 @dataclass(frozen=True)
@@ -110,8 +109,5 @@ def _sizing(info: FunctionInfo, values: Mapping[str, ValueInfo], ranks: Ranks, g
             blocks[name] = ranks.blocks(value, symbols)
             local_shapes[name] = [tuple(max(0, size) for size in shape) for shape in local]
             shapes[name] = evaluate_shape(value.sizes, ranks.symbols(symbols)[0])
-    with contextlib.suppress(KeyError):
-        if max(evaluate(info.workspace_bytes, each) for each in ranks.symbols(symbols)) > _MOST_BYTES:
-            raise MemoryError(f"the workspace cannot be allocated with {symbols}")
     table = (ctypes.c_int64 * len(info.native.symbols))(*(symbols.get(name, 0) for name in info.native.symbols))
     return Sizing(symbols, table, shapes, blocks, local_shapes)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import shardforge
-from tests.harness import assert_close, build, random
+from tests.harness import Compiled, assert_close, build, random
 
 TYPES = {"x": (("n", "k"), "float32"), "w": (("k", 300), "float32"), "b": ((300,), "float32")}
 X, W, B = random(200, 90), random(90, 300), random(300)
@@ -109,6 +109,16 @@ def test_threads_end_with_the_program(compiled):
     del function
     assert len(started) == 3
     assert threads().isdisjoint(started)
+
+
+def test_sizes_that_would_overflow_are_refused():
+    source = """
+    @R.function
+    def main(x: R.Tensor((1,), "float32"), sizes: R.Shape(["n", "m"])):
+        return R.sum(R.broadcast_to(x, sizes))
+    """
+    with pytest.raises(ValueError, match=r"a tensor of m \* n elements is too large"):
+        Compiled(source)(np.ones(1, "f4"), (2**32, 2**32))
 
 
 def test_running_out_of_memory_is_an_error_and_no_more():
