@@ -14,6 +14,8 @@ from compiler.ops.tensor import Indices, Tensor, compute, require
 
 @op("full")
 def full(shape: Shape, fill_value: Scalar, dtype: DType | None = None) -> Tensor:
+    if dtype is None and not isinstance(fill_value, Tensor):
+        raise UserError(f"the number {fill_value} has no dtype", 'give one, as in dtype="float32"')
     return compute(shape, lambda _: number(fill_value, dtype or number_type(fill_value)))
 
 

@@ -31,12 +31,12 @@ def number(value: Scalar, dtype: DType) -> Expr:
 
 
 def number_type(*values: Scalar) -> DType:
-    """The dtype of a tensor that is made of these numbers."""
+    """The dtype of a tensor that is made of these numbers. As in Relax, Python's own have 64 bits."""
     if tensors := [value for value in values if isinstance(value, Tensor)]:
         return common_dtype(*tensors)
     if all(isinstance(value, bool) for value in values):
         return DType.BOOL
-    return DType.FLOAT32 if any(isinstance(value, float) for value in values) else DType.INT64
+    return DType.FLOAT64 if any(isinstance(value, float) for value in values) else DType.INT64
 
 
 def common_dtype(*tensors: Tensor) -> DType:

@@ -2,17 +2,21 @@
 
 import numpy as np
 
-from tests.harness import assert_close, build, errors, function_text
+from tests.compiler.frontend.test_writing import assert_round_trip, read
+from tests.harness import Compiled, assert_close, errors, function_text
 
 
-def agree(cases, *runs, symbolic=None, mesh=None, num_input=None, before=""):
+def agree(cases, *runs, symbolic=None, mesh=None):
     """`cases(**arrays)` maps TVMScript expressions to their values. One binary serves each run's arrays.
 
-    `symbolic` gives the declared shapes of the parameters that have symbols, and `before` any lines to put first.
+    `symbolic` gives the declared shapes of the parameters that have symbols. The graph must also print as
+    TVMScript that parses back.
     """
     expected = [cases(**arrays) for arrays in runs]
     types = {name: ((symbolic or {}).get(name, each.shape), each.dtype) for name, each in runs[0].items()}
-    compiled = build(f"{before}\nreturn ({', '.join(expected[0])},)", types, num_input, mesh=mesh)
+    source = function_text(f"({', '.join(expected[0])},)", types)
+    assert_round_trip(read(source))
+    compiled = Compiled(source, mesh)
     for arrays, wanted in zip(runs, expected, strict=True):
         for (text, want), got in zip(wanted.items(), compiled(*arrays.values()), strict=True):
             for result, reference in zip(got, want, strict=True) if isinstance(want, tuple) else [(got, want)]:

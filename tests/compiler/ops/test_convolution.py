@@ -56,7 +56,7 @@ def planar_arrays(*sizes, dtype="float32"):
     return {name: random(*shape, dtype=dtype) for name, shape in shapes.items()}
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float64", "int32"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int32"])
 def test_conv2d(dtype):
     agree(planar, planar_arrays(2, 7, 11, dtype=dtype))
 

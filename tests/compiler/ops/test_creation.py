@@ -17,6 +17,7 @@ def creations(x, i, s):
         "R.arange(3, x.shape[1] * 2, 4, 'int32')": np.arange(3, 2 * m, 4, "int32"),
         "R.arange(x.shape[0], -2, -3, dtype='float32')": np.arange(n, -2, -3, "f4"),
         "R.arange(0.5, -1.2, -0.25)": np.arange(0.5, -1.2, -0.25, "f4"),
+        "R.wrap_param(x, 'float16')": x.astype("f2"),
         "R.size(x)": np.array(n * m),
         "R.arange(5, 2)": np.arange(5, 2),
         "R.eye(3)": np.eye(3, dtype="f4"),
@@ -30,6 +31,8 @@ def creations(x, i, s):
             "f4"
         ),
         "R.one_hot(i, T.int64(1), T.int64(0), 3)": (i[:, None] == np.arange(3)).astype("i8"),
+        "R.one_hot(i, 0.1, 0.0, 3)": (i[:, None] == np.arange(3)) * 0.1,
+        "R.one_hot(i, T.int8(1), T.int8(0), 3)": (i[:, None] == np.arange(3)).astype("i1"),
         "R.hamming_window(9, False, 0.54, 0.46, 'float32')": np.hamming(9).astype("f4"),
         "R.hamming_window(8, True, 0.5, 0.5, 'float64')": np.hanning(9)[:8],
     }

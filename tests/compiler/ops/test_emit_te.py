@@ -72,6 +72,40 @@ def test_stock_functions():
     agree(stock, *runs, symbolic={"x": ("n", 6)})
 
 
+def test_the_other_stock_functions_take_their_arguments_in_topis_order():
+    def cases(x, v, i):
+        image = "R.reshape(x, (1, 4, 2, 3))"
+        shifted, halves = x - x.max(0), wide(x).reshape(4, 2, 3)
+        unit = (halves - halves.mean(2, keepdims=True)) / np.sqrt(halves.var(2, keepdims=True) + 0.5)
+        values = {
+            "topi.logical_not, x > v": x <= v,
+            "topi.bitwise_not, i": ~i,
+            "topi.left_shift, i, 2": i << 2,
+            "topi.floor_mod, i, -2": i % -2,
+            "topi.where, x > v, x, v": np.maximum(x, v),
+            "topi.full_like, i, 7": np.full_like(i, 7),
+            "topi.eye, 2, 3, 1": np.eye(2, 3, 1, "f4"),
+            "topi.squeeze, R.expand_dims(x, 1), 1": x,
+            "topi.broadcast_to, v, (2, 6)": np.stack([v, v]),
+            "topi.collapse_sum, x, (6,)": x.sum(0),
+            "topi.stack, [v, v], 1": np.stack([v, v], 1),
+            "topi.flip, x": x[::-1],
+            "topi.tile, v, (2,)": np.tile(v, 2),
+            "topi.gather, v, 0, i": v[i],
+            "topi.adv_index, x, [i, i]": x[i, i],
+            "topi.cumprod, v": v.cumprod(),
+            f"topi.nn.flatten, {image}": x.reshape(1, -1),
+            "topi.nn.log_softmax, x, 0": shifted - np.log(np.exp(shifted).sum(0)),
+            "topi.nn.prelu, x, v": np.where(x > 0, x, x * v),
+            "topi.nn.softplus, x, 2.0": np.log1p(np.exp(2 * x)) / 2,
+            "topi.nn.group_norm, x, v, v, 2, 1, [], 0.5": (unit.reshape(4, 6) * v + v).astype("f4"),
+            f"topi.nn.conv2d_nchw, {image}, {image}, 1, 0, 1": (x * x).sum().reshape(1, 1, 1, 1),
+        }
+        return {f"R.emit_te({text})": value for text, value in values.items()}
+
+    agree(cases, {"x": random(4, 6), "v": random(6), "i": np.array([3, 0, 2])})
+
+
 HELPERS = '''
 def power(x, axis=-1):
     """The mean square."""

@@ -59,9 +59,9 @@ def pools(x):
     }
 
 
-@pytest.mark.parametrize("dtype", ["float16", "int8"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8"])
 def test_pools(dtype):
-    agree(pools, {"x": random(2, 3, 9, 10, dtype=dtype) * np.array(13, dtype)})
+    agree(pools, {"x": random(2, 3, 9, 10, dtype=dtype) * np.array(13).astype(dtype)})
 
 
 def test_pools_of_any_size():

@@ -54,6 +54,7 @@ FAULTS = {
     "R.arange(0, 4, 0)": "the step is 0",
     "R.arange(0, float('inf'))": "must be finite",
     "R.full((2,), v)": "one number, not a tensor of shape (6,)",
+    "R.full((2,), 1.5)": "the number 1.5 has no dtype",
     "R.tril(v)": "holds no matrix",
     "R.topk(v, 7)": "cannot pick 7 of 6 elements",
     "R.cumsum(m > m)": "cannot be bool",
