@@ -14,7 +14,7 @@ _OPENING = """\
  *
  * Tensors are dense and row-major; half types are passed as their bits. Results must not overlap anything else.
  * The caller answers for the sizes: each buffer must hold the shape that its comment gives.
- * An int64 scalar is a size, and is passed in `sizes`. Any other scalar is passed by its address.
+ * A scalar that is a size is passed in `sizes`. Any other scalar is passed by its address.
  * A function on a mesh takes an array of `buffers`, one for each rank, that point at the rank's own shards. */
 #ifndef SHARDFORGE_MODEL_H
 #define SHARDFORGE_MODEL_H

@@ -1,6 +1,7 @@
 """The arrays of `shardforge run`: its arguments, read from an .npz file or made up, and its results.
 
 Files hold flat arrays: field i of a tuple `name` is `name.i`, and a shape is a 1-D array of integers.
+A cache is in no file: it starts empty, and a returned one is given as its count of rows.
 """
 
 import re
@@ -14,16 +15,17 @@ import numpy as np
 from api_schemas.manifest import ValueInfo
 from shardforge.cli.inspect import describe_type
 from shardforge.runtime.arrays import Array, numpy_dtype
+from shardforge.runtime.caches import KVCache
 from shardforge.runtime.sizes import evaluate_shape
 
 SEED = 0
 
 
 def leaves(values: Sequence[ValueInfo]) -> dict[str, ValueInfo]:
-    """The values that are no tuples, in order, by their names in a file."""
+    """The values that are neither tuples nor caches, in order, by their names in a file."""
 
     def walk(name: str, value: ValueInfo) -> Iterator[tuple[str, ValueInfo]]:
-        if value.kind != "tuple":
+        if value.kind not in ("tuple", "cache"):
             yield name, value
         for index, field in enumerate(value.fields or []):
             yield from walk(f"{name}.{index}", field)
@@ -37,6 +39,8 @@ def assemble(params: Sequence[ValueInfo], arrays: Iterator[Array]) -> tuple[Any,
     def argument(param: ValueInfo) -> Any:
         if param.kind == "tuple":
             return assemble(param.fields or [], arrays)
+        if param.kind == "cache":
+            return KVCache()
         array = next(arrays)
         if param.kind == "shape" and array.ndim == 1:
             return tuple(array.tolist())
@@ -72,7 +76,7 @@ def read_arrays(path: Path, wanted: Mapping[str, ValueInfo]) -> list[Array]:
 
 
 def symbols(wanted: Mapping[str, ValueInfo]) -> list[str]:
-    sizes = " ".join(str(size) for value in wanted.values() for size in value.shape or [])
+    sizes = " ".join(str(size) for value in wanted.values() for size in value.sizes)
     return list(dict.fromkeys(re.findall(r"\b(?!min\(|max\()[^\W\d]\w*", sizes)))
 
 
@@ -80,21 +84,21 @@ def random_arrays(wanted: Mapping[str, ValueInfo], sizes: Mapping[str, int]) -> 
     """Seeded values: normal floats, and integers 0 or 1."""
     generator = np.random.default_rng(SEED)
 
-    def array(name: str, value: ValueInfo) -> Array:
-        shape = evaluate_shape(value.shape, sizes)
-        if value.kind == "shape":
+    def array(value: ValueInfo) -> Array:
+        shape = evaluate_shape(value.sizes, sizes)
+        if not value.has_buffer:
             return np.array(shape, np.int64)
-        if value.dtype is None:
-            raise ValueError(f"cannot make up the parameter {name}: {describe_type(value)}; call it from Python")
-        if "float" in value.dtype:
+        if "float" in str(value.dtype):
             return np.asarray(generator.standard_normal(shape, np.float32)).astype(numpy_dtype(value.dtype))
         return np.asarray(generator.integers(0, 2, shape)).astype(value.dtype)
 
-    return [array(name, value) for name, value in wanted.items()]
+    return [array(value) for value in wanted.values()]
 
 
 def flatten(result: Any) -> list[Array]:
-    return [array for part in result for array in flatten(part)] if isinstance(result, tuple) else [np.asarray(result)]
+    if isinstance(result, tuple):
+        return [array for part in result for array in flatten(part)]
+    return [np.asarray(len(result) if isinstance(result, KVCache) else result)]
 
 
 def summarize(array: Array) -> str:

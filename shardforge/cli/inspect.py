@@ -52,7 +52,7 @@ def describe_type(value: ValueInfo) -> str:
         case "shape":
             return f"shape({sizes})"
         case "scalar":
-            return str(value.dtype)
+            return str(value.dtype) if value.value is None else f"size {value.value}"
         case "tuple":
             return f"({', '.join(map(describe_type, value.fields or []))})"
         case "cache":

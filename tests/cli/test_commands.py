@@ -130,6 +130,19 @@ class Module:
     assert "out1: float32[8]" in cli("run", "pair.zip").stdout
 
 
+def test_run_takes_scalars_and_starts_caches_empty():
+    source = """
+@R.function(pure=False)
+def main(cache: R.Any, x: R.Tensor(("n", 4), "float32"), count: R.Prim(value="n"), gain: T.float32):
+    return x * gain, count, R.call_packed("vm.builtin.attention_kv_cache_append", cache, x)
+"""
+    shardforge.compile(source).save("step.zip")
+    np.savez("in.npz", in0=X, in1=3, gain=2.0)
+    assert cli("run", "step.zip", "--inputs=in.npz", "--outputs=out.npz").exit_code == 0
+    assert [each.tolist() for each in np.load("out.npz").values()] == [(2 * X).tolist(), 3, 3]
+    assert "out2: int64[], min 5," in cli("run", "step.zip", "--size=n=5").stdout
+
+
 def test_inspect_shows_the_plan(artifact, compiled):
     text = cli("inspect", artifact).stdout
     for words in ("function main", "float32[n, 4]", "mesh[0]:S[0]", "all_reduce", "matmul"):

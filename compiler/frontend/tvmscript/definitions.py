@@ -1,10 +1,12 @@
 """Reads what a `def` or a `class` says of itself: its decorator, and its parameters."""
 
 import ast
+import functools
 
 from compiler.errors import UserError
 from compiler.frontend.tvmscript.evaluator import Evaluator
 from compiler.frontend.tvmscript.relax_builtins import as_type
+from compiler.frontend.tvmscript.size_uses import possible_sizes
 from compiler.frontend.tvmscript.symbols import FunctionReader
 from compiler.frontend.tvmscript.values import POISON, Dotted, FunctionValue, Helper, ScalarType, SymbolName, Type
 from compiler.ir.dtypes import DType
@@ -36,7 +38,7 @@ def read_decorator(
 
 
 def parameter_types(reader: FunctionReader, function: ast.FunctionDef) -> dict[str, Type]:
-    """The type of each parameter that has a valid one. An int64 parameter is a size, and a symbol of its name."""
+    """The type of each parameter that has a valid one. An int64 that may be a size is the symbol of its name."""
     arguments = function.args
     with reader.at(function):
         names = [parameter.arg for parameter in arguments.args]
@@ -44,14 +46,14 @@ def parameter_types(reader: FunctionReader, function: ast.FunctionDef) -> dict[s
             raise UserError(f"{function.name} must have plain parameters", "leave out defaults, * and **")
         if len(set(names)) < len(names):
             raise UserError(f"{function.name} has two parameters of one name", "rename one")
-    types = {}
+    types, may_be_sizes = {}, functools.cache(lambda: possible_sizes(function, reader.scope))
     for parameter in arguments.args:
         with reader.at(parameter):
             if parameter.annotation is None:
                 raise UserError(f"{parameter.arg} has no type", f'write {parameter.arg}: R.Tensor((4, 8), "float32")')
             if (stated := reader.evaluate(parameter.annotation)) is not POISON:
                 types[parameter.arg] = declared = as_type(stated)
-                if declared == ScalarType(DType.INT64):
+                if declared == ScalarType(DType.INT64) and parameter.arg in may_be_sizes():
                     reader.scope[parameter.arg] = SymbolName(parameter.arg)
                     types[parameter.arg] = ScalarType(DType.INT64, reader.symbol(parameter.arg))
     return types

@@ -28,7 +28,6 @@ from compiler.frontend.tvmscript.values import (
     describe,
     is_poisoned,
 )
-from compiler.ir.dtypes import DType
 from compiler.ir.graph import Function, Port
 from compiler.ir.index import Index, Symbol, Symbolic
 from compiler.ir.node import find, substitute
@@ -114,7 +113,7 @@ class _Parameters:
             case ShapeType():
                 return Port(name, "shape", sizes=self._shape(name, declared, pin))
             case ScalarType(dtype=dtype, value=size) if pin is None:
-                if size is None and dtype is not DType.INT64:
+                if size is None:
                     return Port(name, "scalar", self.builder.new_buffer((), dtype))
                 return Port(name, "scalar", sizes=self._shape(name, ShapeType((size,)), None))
             case AnyType() if pin is None:

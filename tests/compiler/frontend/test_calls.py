@@ -166,6 +166,28 @@ def test_a_bad_scalar_is_named(changed, error, message):
         function(**{"n": 6, "x": random(6), "rows": 2, "gain": 1.0, "k": 0} | changed)
 
 
+SHIFTED = """
+@I.ir_module
+class Module:
+    @T.prim_func(private=True)
+    def shift(a: T.Buffer((5,), "int64"), by: T.int64, count: T.int64, b: T.Buffer((5,), "int64")):
+        for i in range(5):
+            b[i] = a[i]
+        for i in range(count):
+            b[i] = a[i] + by
+
+    @R.function
+    def main(x: R.Tensor((5,), "int64"), by: R.Prim("int64"), count: T.int64):
+        return R.call_tir(Module.shift, (x, by, count), x.ty), by
+"""
+
+
+def test_an_integer_that_sizes_nothing_may_be_negative():
+    y, by = (compiled := Compiled(SHIFTED))(np.arange(5), -7, 3)
+    assert [param.value for param in compiled.info.params] == [None, None, "count"]
+    assert (y.tolist(), by) == ([-7, -6, -5, 3, 4], -7)
+
+
 def test_packed_builtins_and_device_hints():
     body = """
         y = R.call_dps_packed("tvm.contrib.thrust.sum_scan", x, out_sinfo=x.struct_info)

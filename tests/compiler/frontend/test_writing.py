@@ -78,7 +78,9 @@ def test_the_corpus_parses_back(path):
     assert_round_trip(read(path.read_text()))
 
 
-@pytest.mark.parametrize("source", [AWKWARD, test_calls.SCALED, test_calls.SCALARS, test_caches.MODULE], ids=range(4))
+@pytest.mark.parametrize(
+    "source", [AWKWARD, test_calls.SCALED, test_calls.SCALARS, test_calls.SHIFTED, test_caches.MODULE], ids=range(5)
+)
 @pytest.mark.parametrize("mesh", [{}, {"meshes": [{"shape": [2, 2], "devices": [3, 1, 2, 0]}]}])
 def test_every_construct_parses_back(source, mesh):
     assert_round_trip(read(source, MeshConfig(**mesh).meshes))

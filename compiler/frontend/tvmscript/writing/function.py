@@ -12,7 +12,6 @@ from compiler.frontend.tvmscript.writing.spelling import Names, Speller, indente
 from compiler.ir.caches import Append, Create, View
 from compiler.ir.dtypes import DType
 from compiler.ir.graph import Function, Operation, Port
-from compiler.ir.index import Symbol
 from compiler.ir.scalar import Buffer
 from compiler.ops import OPS
 
@@ -52,7 +51,7 @@ class FunctionWriter:
             case Port(kind="scalar", buffer=Buffer(dtype=dtype)):
                 return self._spell(ScalarType(dtype))
             case Port(kind="scalar", sizes=(size,)):
-                return "T.int64" if size is Symbol(port.name) else self._spell(ScalarType(DType.INT64, size))
+                return self._spell(ScalarType(DType.INT64, size))
         return "R.Any"
 
     def _attributes(self) -> Iterator[str]:

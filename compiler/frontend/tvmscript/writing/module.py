@@ -14,7 +14,6 @@ from compiler.frontend.tvmscript.values import Dotted, FunctionValue, SymbolName
 from compiler.frontend.tvmscript.writing.function import FunctionWriter
 from compiler.frontend.tvmscript.writing.spelling import Names, Speller, indented
 from compiler.ir.graph import Function, Module
-from compiler.ir.index import Symbol
 
 _MOST_INLINE_ELEMENTS = 8
 
@@ -34,8 +33,7 @@ class _ModuleWriter:
         self._kernels |= {kernel: members.fresh(kernel.tree.name) for kernel in called if kernel not in self._kernels}
 
         self._globals = {name: value for kernel in self._kernels for name, value in _globals_of(kernel)}
-        ports = (port for function in module.functions for port in function.params)
-        self._parameters = {port.name for port in ports if (port.kind, port.sizes) != ("scalar", (Symbol(port.name),))}
+        self._parameters = {port.name for function in module.functions for port in function.params}
         self._names = Names([*KNOWN_NAMES, *self._globals, *self._parameters])
         self._class, self._metadata = self._names.fresh("Module"), self._names.fresh("metadata")
         self._symbols: dict[str, str] = {}
