@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from compiler.frontend.tvmscript.tir.scalars import index_of
 from compiler.frontend.tvmscript.tir.statements import conjuncts, mentions
-from compiler.ir.index import Axis, Index, Remainder, nonnegative, split_off
+from compiler.ir.dtypes import DType
+from compiler.ir.index import Axis, Index, Quotient, Remainder, minimum, nonnegative, split_off
 from compiler.ir.node import find, free_variables, replace, substitute
-from compiler.ir.scalar import FALSE, TRUE, Expr, Lookup, Nonnegative, Select, as_index, at_most
+from compiler.ir.scalar import FALSE, TRUE, Apply, Expr, Lookup, Nonnegative, Select, at_most
 from compiler.ir.shapes import stride
 
 _MAX_FACTS = 32
@@ -78,11 +80,12 @@ class Region:
 
     def _proves_by_cases(self, margin: Index, cases: int) -> bool:
         for lookup in reversed(find(margin, Lookup)):
-            if isinstance(choice := lookup.value, Select):
-                arms = ((choice.condition, choice.if_true), (~choice.condition, choice.if_false))
-                return all(
-                    self.in_arm(when).proves(replace(margin, {lookup: as_index(arm)}), cases) for when, arm in arms
-                )
+            match lookup.value:
+                case (Select() as choice) | Apply(primitive="cast", operands=(Select(dtype=DType.INT32) as choice,)):
+                    arms = ((choice.condition, choice.if_true), (~choice.condition, choice.if_false))
+                    return all(
+                        self.in_arm(when).proves(replace(margin, {lookup: index_of(arm)}), cases) for when, arm in arms
+                    )
         return False
 
     def least(self, margin: Index) -> Index | None:
@@ -108,7 +111,9 @@ class Region:
 def _follows(margin: Index, facts: tuple[Index, ...]) -> bool:
     """Whether `margin >= 0` where no fact is negative. A fact that bounds one axis shortens that axis."""
     for number in range(len(facts) + 1):
-        if any(nonnegative(margin - fact) for fact in (0, *facts)):
+        # A fact about `i` speaks of `i // d` once the margin is scaled by `d`.
+        scales = {1, *(each.divisor for each in find(margin, Quotient) if isinstance(each.divisor, int))}
+        if any(nonnegative(margin * scale + scale - 1 - fact) for scale in scales for fact in (0, *facts)):
             return True
         if number < len(facts) and (narrowed := _narrowing(facts[number])):
             margin, facts = substitute((margin, facts), narrowed)
@@ -121,7 +126,7 @@ def _narrowing(fact: Index) -> dict[Axis, Index]:
             slope, rest = split_off(fact, axis)
             if isinstance(slope, int) and axis not in free_variables(rest):
                 if slope < 0:
-                    return {axis: Axis(axis.name, rest // -slope + 1)}
+                    return {axis: Axis(axis.name, minimum(rest // -slope + 1, axis.extent))}
                 start = -(rest // slope)
                 return {axis: start + Axis(axis.name, axis.extent - start)}
     return {}

@@ -92,7 +92,6 @@ def _match_buffer(
     param: object,
     shape: object,
     dtype: object = None,
-    strides: object = None,
     layout: object = None,
 ) -> View:
     if isinstance(param, Window):
@@ -100,7 +99,7 @@ def _match_buffer(
     if not isinstance(param, Handle) or param.name in reader.parameters:
         hint = "it takes a region, as in A[i, 0:4], or a T.handle parameter that is not matched yet"
         raise UserError(f"T.match_buffer cannot match {describe(param)}", hint)
-    view = reader.new_buffer(_dense_type(reader, shape, dtype or "float32", strides, layout))
+    view = reader.new_buffer(_dense_type(reader, shape, dtype or "float32", None, layout))
     reader.parameters[param.name] = view.memory
     return view
 

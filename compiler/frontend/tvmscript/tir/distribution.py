@@ -22,7 +22,7 @@ from compiler.ir.index import Axis, Index, nonnegative
 from compiler.ir.loops import Assign, For, Let, Statement
 from compiler.ir.nests import Store
 from compiler.ir.node import Node, find, free_variables, rewrite, substitute, walk
-from compiler.ir.scalar import Buffer, Expr, Load, Lookup
+from compiler.ir.scalar import Buffer, Expr, Load, Lookup, Var
 from compiler.ir.shapes import MAX_RANK, extents
 
 
@@ -72,13 +72,13 @@ def _is_compound(statement: Statement) -> bool:
 
 def in_buffers(body: Body, loops: tuple[Axis, ...]) -> Body:
     """Gives each variable that several runs of `body` share a buffer, with an element for each point of `loops`."""
-    parts = list(runs(body))
-    shared = {
-        each.variable: Buffer(each.variable.name, extents(loops), each.variable.dtype)[loops]
-        for number, part in enumerate(parts)
-        for each in part
-        if isinstance(each, Let) and any(each.variable in free_variables(later) for later in parts[number + 1 :])
-    }
+    declared: set[Node] = set()
+    shared: dict[Node, Load] = {}
+    for run in runs(body):
+        for variable in declared & free_variables(run):
+            assert isinstance(variable, Var)
+            shared[variable] = Buffer(variable.name, extents(loops), variable.dtype)[loops]
+        declared.update(each.variable for each in run if isinstance(each, Let))
     if not shared:
         return body
     if len(loops) > MAX_RANK or not all(map(nonnegative, extents(loops))) or mentions(extents(loops), Axis, Lookup):
@@ -87,7 +87,7 @@ def in_buffers(body: Body, loops: tuple[Axis, ...]) -> Body:
     def in_buffer(node: Node) -> Node | None:
         if isinstance(node, Let | Assign) and isinstance(element := node.fields[0], Load):
             return Store(element.buffer, element.indices, node.value)
-        return shared.get(node)  # type: ignore[call-overload, no-any-return]
+        return shared.get(node)
 
     return rewrite(body, in_buffer)
 
@@ -114,21 +114,23 @@ def _leaves(
 
 def _check_independent(buffer: Buffer, users: Sequence[_Leaf], is_defined: bool) -> None:
     """A loop around several users of a buffer may be repeated for each, if no value passes between its steps."""
-    writers = [leaf for leaf in users if any(target.buffer is buffer for target in leaf.update.targets)]
+    writers = {leaf for leaf in users if any(target.buffer is buffer for target in leaf.update.targets)}
     # Whatever is read of such a buffer is its final value, or else was never written.
-    is_written_once = writers == users[:1] and not is_defined
+    is_written_once = writers == {users[0]} and not is_defined
     under: dict[Axis, list[_Leaf]] = defaultdict(list)
     for leaf in users:
         for loop in leaf.loops:
             under[loop].append(leaf)
     for loop, sharing in under.items():
         writer = next((leaf for leaf in sharing if leaf in writers), None)
-        if len(sharing) == 1 or writer is None or (is_written_once and not writer.update.reduces):
+        if len(sharing) == 1 or writer is None:
             continue
         step = writer.update.loops[writer.loops.index(loop)]
         if not free_variables(step).isdisjoint(writer.update.over):
             raise NotStages("a buffer is read while a loop is still changing it")
+        if is_written_once:
+            continue
         target = next(target for target in writer.update.targets if target.buffer is buffer)
         owners = (substitute(step, target.point(at)) for leaf in sharing for at in leaf.accesses[buffer])
-        if not is_written_once and any(owner is not loop for owner in owners):
+        if any(owner is not loop for owner in owners):
             raise NotStages("one step of a loop reads what another stores")

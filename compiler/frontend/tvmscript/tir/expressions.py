@@ -6,6 +6,7 @@ import ast
 import functools
 import inspect
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,16 +19,22 @@ from compiler.frontend.tvmscript.tir.buffers import Data, Indices, View, Window
 from compiler.frontend.tvmscript.tir.intrinsics import INTRINSICS, choose
 from compiler.frontend.tvmscript.tir.operators import OPERATORS
 from compiler.frontend.tvmscript.tir.scalars import Integer, index_of, truth
-from compiler.frontend.tvmscript.tir.statements import mentions
+from compiler.frontend.tvmscript.tir.statements import mentions, written_size
 from compiler.frontend.tvmscript.values import POISON, Dotted, FunctionValue, SymbolName, describe
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Axis, Index, Symbolic
+from compiler.ir.node import Node
 from compiler.ir.scalar import FALSE, TRUE, Buffer, Expr, Load, Lookup, at_most, checked
 from compiler.ir.shapes import shape_text
 
 _MAX_DEPTH = 256
+_MAX_SIZE = 200_000
 _SELECTIONS = (Dotted("T.Select"), Dotted("T.if_then_else"))
 _ON_LITERALS = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.Pow, ast.USub, ast.UAdd)
+_ON_BITS: dict[type[ast.AST], Callable[..., int]] = {
+    ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor, ast.Invert: operator.invert,
+    ast.LShift: operator.lshift, ast.RShift: operator.rshift,
+}  # fmt: skip
 
 _signature = functools.cache(inspect.signature)
 
@@ -48,6 +55,7 @@ class ExpressionReader(FunctionReader):
         """Conditions on sizes, each with what to say if it fails."""
         self.buffer_names: dict[Buffer, str] = {}
         self.has_failed = False
+        self._sizes: dict[Node, int] = {}
 
     @contextmanager
     def at(self, node: ast.AST) -> Iterator[None]:
@@ -76,14 +84,19 @@ class ExpressionReader(FunctionReader):
             case ast.IfExp(test=test, body=if_true, orelse=if_false):
                 value = self._selection(test, if_true, if_false)
             case ast.BoolOp(op=op, values=operands):
-                value = self._connective(isinstance(op, ast.And), map(self.evaluate, operands))
+                value = self._connective(isinstance(op, ast.And), map(self.evaluate, operands), len(operands))
             case ast.Compare(left=left, ops=[_, _, *_] as ops, comparators=rest):
                 pairs = itertools.pairwise(map(self.evaluate, (left, *rest)))
                 links = (self._strict(self.operate, type(op), *pair) for op, pair in zip(ops, pairs, strict=True))
-                value = self._connective(True, links)
+                value = self._connective(True, links, len(ops))
             case _:
                 value = super()._evaluate(node)
-        return _shallow(value)
+        return self._manageable(value)
+
+    def _manageable(self, value: object) -> object:
+        if isinstance(value, Expr) and (value.depth > _MAX_DEPTH or written_size(value, self._sizes) > _MAX_SIZE):
+            raise UserError("this expression is too complicated", "give some of its parts names of their own")
+        return value
 
     def call(self, callee: object, args: Sequence[ast.expr], keywords: Sequence[ast.keyword]) -> object:
         if callee in _SELECTIONS and len(args) == 3:
@@ -100,17 +113,15 @@ class ExpressionReader(FunctionReader):
             second = self.evaluate(if_false)
         return self._strict(choose, condition, first, second)
 
-    def _connective(self, is_and: bool, operands: Iterator[object]) -> object:
+    def _connective(self, is_and: bool, operands: Iterator[object], count: int) -> object:
         """Each operand is read only where those before it leave the result open."""
         is_open, is_sound = TRUE, True
-        while True:
+        for _ in range(count):
             with self.inside(self.region.in_arm(is_open)):
-                operand = next(operands, self)
-            if operand is self:
-                break
+                operand = next(operands)
             is_sound &= operand is not POISON
             is_open &= FALSE if operand is POISON else truth(operand) if is_and else ~truth(operand)
-            _shallow(is_open)
+            self._manageable(is_open)
         return POISON if not is_sound else is_open if is_and else ~is_open
 
     def look_up(self, name: str) -> object:
@@ -128,6 +139,8 @@ class ExpressionReader(FunctionReader):
     def operate(self, op: type[ast.AST], *operands: object) -> object:
         if op in _ON_LITERALS and all(isinstance(operand, int | float) for operand in operands):
             return super().operate(op, *operands)
+        if op in _ON_BITS and len(literals := [each for each in operands if type(each) is int]) == len(operands):
+            return _on_bits(op, *literals)
         if op not in OPERATORS:
             raise UserError(f"the operator {op.__name__} is not supported in a kernel", "for a power, use T.pow")
         return OPERATORS[op](*operands)
@@ -197,10 +210,13 @@ class ExpressionReader(FunctionReader):
         return f"{message} (line {self.location.line})" if self.location else message
 
 
-def _shallow(value: object) -> object:
-    if isinstance(value, Expr) and value.depth > _MAX_DEPTH:
-        raise UserError("this expression is nested too deeply", "give some of its parts names of their own")
-    return value
+def _on_bits(op: type[ast.AST], *operands: int) -> int:
+    """Literals are Python's integers, which do not wrap."""
+    if op in (ast.LShift, ast.RShift) and not 0 <= operands[1] < 64:
+        raise UserError(f"cannot shift by {operands[1]} bits", "shift by 0 to 63")
+    if abs(result := _ON_BITS[op](*operands)) >= 2**64:
+        raise UserError("this number is too large", "integers must fit in 64 bits")
+    return result
 
 
 def _call(name: str, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:

@@ -97,7 +97,7 @@ def _raised(outer: Evaluator, function: FunctionValue, signature: Signature, use
     def declined(part: Body, reason: str) -> None:
         for loop in [each for each in statements_in(part) if isinstance(each, For)][-1:]:
             message = f"this loop of {name} runs as it is written, on one thread and unfused: {reason}"
-            outer.report.warn(UserError(message, None, reader.loop_locations.get(loop.axis)))
+            outer.report.warn(UserError(message, None, reader.loop_locations[loop.axis.name]))
 
     inputs = {reader.parameters[key]: tensors[key] for key in use.inputs}
     inputs |= {each: each for scalar in scalars.values() if isinstance(scalar, Expr) for each in find(scalar, Buffer)}

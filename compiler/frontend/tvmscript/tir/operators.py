@@ -61,8 +61,8 @@ def _bitwise(on_indices: OnIndices, primitive: str) -> Binary:
         if dtype.is_float or (dtype is DType.BOOL and primitive in ("shl", "shr")):
             raise UserError(f"bit operations need integers, not {dtype}", "use T.reinterpret to get at the bits")
         for literal, other in ((a, dtype_of(b)), (b, dtype_of(a))):
-            if type(literal) is int and other.is_integer and other.bits <= dtype.bits:
-                dtype = other if other.lowest <= literal <= other.highest and other.bits < 32 else dtype
+            if type(literal) is int and other.is_integer and other.lowest <= literal <= other.highest:
+                dtype = other
         return _combine(a, b, dtype, on_indices, partial(apply, primitive))
 
     return function

@@ -75,7 +75,6 @@ class Raiser:
     # Stages
 
     def _update(self, update: Update) -> None:
-        happens = TRUE
         if isinstance(update.values, Fold):
             values = self._folded(update, update.values)
         else:
@@ -86,8 +85,9 @@ class Raiser:
                 else self._current(value)
                 for target, start, value in parts
             )
-            for repeat in () if update.reduces else update.over:
-                happens &= at_most(1, repeat.extent)
+        happens = TRUE
+        for repeat in update.repeats:
+            happens &= at_most(1, repeat.extent)
         placed = zip(update.targets, values, strict=True)
         self._versions |= {target.buffer: self._placed(target, value, happens) for target, value in placed}
 

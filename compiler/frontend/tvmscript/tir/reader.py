@@ -19,16 +19,21 @@ from compiler.frontend.tvmscript.tir.constructs import (
     Span,
     buffer_type,
 )
+from compiler.frontend.tvmscript.tir.counters import most_steps
 from compiler.frontend.tvmscript.tir.scalars import Integer, convert, element, named_dtype, truth
 from compiler.frontend.tvmscript.tir.scopes import MAX_LOOPS, BodyBuilder
 from compiler.frontend.tvmscript.tir.statements import Block, Body, Branch, mentions
 from compiler.frontend.tvmscript.values import POISON, Dotted, FunctionValue, SymbolName, describe, is_poisoned
+from compiler.ir.dtypes import DType
 from compiler.ir.index import Axis
-from compiler.ir.loops import Assign, For
+from compiler.ir.loops import Assign, For, Let
 from compiler.ir.nests import Store
+from compiler.ir.node import free_variables
 from compiler.ir.scalar import FALSE, TRUE, Buffer, Expr, Load, Var
 
 Position = tuple[int, int]
+
+_GIVEN_BUFFERS = (Dotted("T.Buffer"), Dotted("T.match_buffer"))
 
 
 class KernelReader(BodyBuilder):
@@ -92,6 +97,8 @@ class KernelReader(BodyBuilder):
                 self.evaluate(value)
             case ast.For(target=target, iter=loops, body=body, orelse=[]):
                 self._read_loops(target, self.evaluate(loops), body)
+            case ast.While(test=test, body=body, orelse=[]):
+                self._read_while(test, body)
             case ast.If(test=test, body=body, orelse=otherwise):
                 self._read_branch(test, body, otherwise)
             case ast.With(items=[ast.withitem(opener, None)], body=body):
@@ -184,7 +191,8 @@ class KernelReader(BodyBuilder):
         if isinstance(callee, Dotted) and callee.path in HINTS:
             return Opening.NOTHING
         ignored = HINT_KEYWORDS
-        if callee == Dotted("T.match_buffer") and args and isinstance(args[0], ast.Subscript):
+        if callee in _GIVEN_BUFFERS and all(keyword.arg != "data" for keyword in keywords):
+            # These only describe what the kernel is given, which is always dense.
             ignored |= {"strides", "elem_offset"}
         return super().call(callee, args, [keyword for keyword in keywords if keyword.arg not in ignored])
 
@@ -212,22 +220,28 @@ class KernelReader(BodyBuilder):
             nest = (For(axis, nest),)
         self.statements += nest
 
+    def _read_while(self, test: ast.expr, body: Sequence[ast.stmt]) -> None:
+        condition = self._strict(truth, self.evaluate(test))
+        holds = condition if isinstance(condition, Expr) else FALSE
+        statements = self._read_nested(body, holds)
+        if self.has_failed or holds is FALSE:
+            return
+        if (steps := most_steps(holds, statements)) is None:
+            hint = "test a counter against a bound that the loop leaves alone, and step it once by a constant"
+            raise UserError("cannot tell how many times this `while` loop may run", hint)
+        with self.inside(self.region):
+            axis, _ = self.new_loop(0, self.held_index(steps), 1, DType.INT64)
+        self.statements.append(For(axis, _guarded(holds, statements)))
+
     def _read_branch(self, test: ast.expr, body: Sequence[ast.stmt], otherwise: Sequence[ast.stmt]) -> None:
         condition = self._strict(truth, self.evaluate(test))
         holds = condition if isinstance(condition, Expr) else None
         arms = self._read_nested(body, holds or FALSE), self._read_nested(otherwise, ~(holds or TRUE))
-        self._branch(holds or FALSE, *arms)
-
-    def _branch(self, condition: Expr, body: Body, otherwise: Body = ()) -> None:
-        if condition in (TRUE, FALSE):
-            self.statements += body if condition is TRUE else otherwise
-        else:
-            self.statements.append(Branch(condition, body, otherwise))
+        self.statements += _guarded(holds or FALSE, *arms)
 
     def _read_with(self, opening: object, body: Sequence[ast.stmt]) -> None:
         if opening is Opening.INIT:
-            is_first = self.header("T.init").is_first
-            self._branch(is_first, self._read_nested(body, TRUE))
+            self._read_init(body)
         elif opening is Opening.NOTHING:
             self.statements += self._read_nested(body, TRUE)
         else:
@@ -235,15 +249,18 @@ class KernelReader(BodyBuilder):
             if opening not in (Opening.BLOCK, POISON):
                 raise UserError(f"`with` cannot open {describe(opening)}", "it opens T.block, T.sblock or T.init")
 
+    def _read_init(self, body: Sequence[ast.stmt]) -> None:
+        """It runs ahead of the rest of its block, wherever it is written."""
+        block, init = self.open_block("T.init"), self._read_nested(body, TRUE)
+        if any(isinstance(each, Let) and each.variable in free_variables(init) for each in block.statements):
+            raise UserError("T.init runs first, so it cannot use its block's variables", "write their values out")
+        block.statements[:0] = _guarded(block.is_first, init)
+
     def _read_block(self, body: Sequence[ast.stmt]) -> None:
         with self.block() as block:
             self.read_statements(body)
-        if not block.bindings:
-            self._branch(block.predicate, tuple(block.statements))
-        elif block.predicate is not FALSE:
-            statements = tuple(block.statements)
-            guarded = statements if block.predicate is TRUE else (Branch(block.predicate, statements),)
-            self.statements.append(Block(tuple(block.bindings), guarded))
+        statements = _guarded(block.predicate, tuple(block.statements))
+        self.statements += [Block(tuple(block.bindings), statements)] if block.bindings else statements
 
     def _read_assertion(self, test: ast.expr) -> None:
         if not isinstance(holds := self._strict(truth, self.evaluate(test)), Expr):
@@ -253,6 +270,10 @@ class KernelReader(BodyBuilder):
         if holds is FALSE:
             raise UserError(f"the assertion of {self.name} fails for the sizes of this call", "correct the sizes")
         self.require(holds, f"an assertion of {self.name} fails")
+
+
+def _guarded(condition: Expr, body: Body, otherwise: Body = ()) -> Body:
+    return body if condition is TRUE else otherwise if condition is FALSE else (Branch(condition, body, otherwise),)
 
 
 def _assignments(tree: ast.FunctionDef) -> dict[str, list[Position]]:

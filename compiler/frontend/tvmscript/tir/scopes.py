@@ -45,7 +45,8 @@ class BodyBuilder(ExpressionReader):
         self.parameters: dict[str, Buffer] = {}
         self.loop_starts: dict[Index, Index] = {}
         """The first value of each loop variable."""
-        self.loop_locations: dict[Axis, Location | None] = {}
+        self.loop_locations: dict[str, Location | None] = {}
+        """By the name of the axis."""
         self._block: OpenBlock | None = None
         self._numbers = itertools.count()
 
@@ -70,11 +71,17 @@ class BodyBuilder(ExpressionReader):
             finally:
                 self._block = outer
 
-    def header(self, name: str) -> OpenBlock:
-        """The open block, for a construct that must stand at its top."""
-        if self._block is None or self._block.statements is not self.statements or self.statements:
-            raise UserError(f"{name} belongs at the top of a block", "move it above the block's other statements")
+    def open_block(self, name: str) -> OpenBlock:
+        """For a construct that must stand directly in a block."""
+        if self._block is None or self._block.statements is not self.statements:
+            raise UserError(f"{name} belongs directly in a block", "move it under `with T.sblock(...):`")
         return self._block
+
+    def header(self, name: str) -> OpenBlock:
+        """For a construct that must stand at the top of a block."""
+        if (block := self.open_block(name)).statements:
+            raise UserError(f"{name} belongs at the top of its block", "move it above the block's other statements")
+        return block
 
     def new_loop(self, start: Index, extent: Index, step: int, dtype: DType) -> tuple[Axis, Integer]:
         """Enter a loop. Gives its axis, and the value of its variable."""
@@ -82,7 +89,7 @@ class BodyBuilder(ExpressionReader):
         value = start if extent == 1 else start + axis * step
         self.region = self.region.in_loop(axis)
         self.loop_starts[value] = start
-        self.loop_locations[axis] = self.location
+        self.loop_locations[axis.name] = self.location
         return axis, Integer(value, dtype)
 
     def new_buffer(self, declared: BufferType, name: str | None = None) -> View:

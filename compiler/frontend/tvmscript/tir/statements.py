@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from compiler.ir.index import Index
 from compiler.ir.loops import Statement
 from compiler.ir.nests import Store
-from compiler.ir.node import Node, find, nodes_in, walk
+from compiler.ir.node import Node, find, walk
 from compiler.ir.scalar import TRUE, Apply, Buffer, Expr
 
 Body = tuple[Statement, ...]
@@ -61,9 +61,10 @@ def conjuncts(condition: Expr) -> list[Expr]:
     return list(found)
 
 
-def written_size(root: Node) -> int:
+def written_size(root: Node, known: dict[Node, int] | None = None) -> int:
     """The number of nodes if shared ones are written out each time, as they are where an index is put in order."""
-    sizes: dict[Node, int] = {}
-    for node in walk(root, lambda node: not isinstance(node, Buffer)):
-        sizes[node] = 1 + sum(sizes.get(child, 0) for child in nodes_in(node.fields))
+    sizes = {} if known is None else known
+    for node in walk(root, lambda node: node not in sizes):
+        if node not in sizes:
+            sizes[node] = 1 + sum(sizes[child] for child in node.children)
     return sizes[root]

@@ -45,7 +45,7 @@ def _settled(domain: Domain, goals: Callable[[Domain], tuple[Index, ...]]) -> Do
     for _ in range(_MAX_CHANGES):
         facts = tuple(_guards(domain.body))
         indices = tuple(index for index in facts + goals(domain) if not mentions(index, Lookup))
-        changes = (_shortened(domain.axes, facts), _merged(domain.axes, indices), _split(domain.axes, indices))
+        changes = (_shortened(domain.axes, facts), _merged(domain, indices), _split(domain.axes, indices))
         if (change := next((change for kind in changes for change in kind), None)) is None:
             break
         domain = _changed(domain, *change)
@@ -89,13 +89,20 @@ def _shortened(axes: Sequence[Axis], facts: Sequence[Index]) -> Iterator[Change]
                         yield {axis: shorter}, (shorter,)
 
 
-def _merged(axes: Sequence[Axis], indices: tuple[Index, ...]) -> Iterator[Change]:
-    """Two loops that an index steps through as through one, as in `i * 8 + j`, become one."""
+def _merged(domain: Domain, indices: tuple[Index, ...]) -> Iterator[Change]:
+    """Two loops that an index steps through as through one, as in `i * 8 + j`, become one.
+
+    A loop that chooses the element to store to is never merged with one that comes back to it.
+    """
+    choosing = free_variables(_store_indices(domain))
     for index in (*(division.dividend for division in find(indices, Division)), *indices):
-        strides = {axis: stride(index, axis) for axis in axes if axis in free_variables(index)}
+        strides = {axis: stride(index, axis) for axis in domain.axes if axis in free_variables(index)}
         for inner, step in reversed(strides.items()):
-            for outer in strides if step and nonnegative(inner.extent) else ():
-                if outer is not inner and step and strides[outer] == step * inner.extent:
+            if not step or not nonnegative(inner.extent):
+                continue
+            for outer in strides:
+                is_alike = outer is not inner and (outer in choosing) == (inner in choosing)
+                if is_alike and strides[outer] == step * inner.extent:
                     both = Axis(inner.name, outer.extent * inner.extent)
                     yield {outer: both // inner.extent, inner: both % inner.extent}, (both,)
 

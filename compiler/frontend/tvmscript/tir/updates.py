@@ -73,15 +73,13 @@ class Update:
 
     targets: tuple[Target, ...]
     over: tuple[Axis, ...]
-    """The axes that come back to the same elements."""
+    """The axes that it reduces over."""
+    repeats: tuple[Axis, ...]
+    """The axes along which it does the same work again."""
     starts: tuple[Expr, ...]
     values: tuple[Expr | Accumulation, ...] | Fold
     loops: tuple[Index, ...]
-    """The variables of the loops as they were written, in terms of the targets' axes and `over`."""
-
-    @property
-    def reduces(self) -> bool:
-        return isinstance(self.values, Fold) or isinstance(self.values[0], Accumulation)
+    """The variables of the loops as they were written, in terms of the targets' axes, `over` and `repeats`."""
 
 
 def analyse(loops: Sequence[Axis], bindings: tuple[Index, ...], body: Body) -> Update:
@@ -93,15 +91,30 @@ def analyse(loops: Sequence[Axis], bindings: tuple[Index, ...], body: Body) -> U
     targets = tuple(map(Target.of, elements))
     if len({frozenset(target.axes) - {None} for target in targets}) > 1:
         raise NotStages("its buffers are indexed by different loops")
-    over = tuple(axis for axis in domain.axes if axis not in targets[0].axes)
-    init, rest = _split_init(domain.body, over)
-    starts = substitute(values_after(init, elements), dict.fromkeys(over, 0))
+    returning = tuple(axis for axis in domain.axes if axis not in targets[0].axes)
+    used = tuple(axis for axis in returning if axis in free_variables(domain.body))
+    init, rest = _split_init(domain.body, used)
+    starts = substitute(values_after(init, elements), dict.fromkeys(used, 0))
     steps = values_after(rest, elements)
     if not all(target.is_whole for target in targets) and (not loops or mentions((starts, steps), Checked)):
         raise NotStages("it stores to a part of a buffer")
-    if not over or (free_variables(steps).isdisjoint(over) and set(elements).isdisjoint(find(steps, Load))):
-        return Update(targets, over, starts, steps, domain.loops)
-    return Update(targets, over, starts, _reduction(loops, domain, targets, over, steps), domain.loops)
+    if not returning or (free_variables(steps).isdisjoint(used) and not _reads(steps, elements)):
+        return Update(targets, (), returning, starts, steps, domain.loops)
+    repeats = tuple(axis for axis in returning if axis not in used)
+    if init and repeats and (_reads(starts, elements) or not _is_outside(repeats, used, domain.loops)):
+        raise NotStages("a loop inside its reduction repeats each step")
+    over, repeats = (used, repeats) if init else (returning, ())
+    return Update(targets, over, repeats, starts, _reduction(loops, domain, targets, over, steps), domain.loops)
+
+
+def _reads(values: tuple[Expr, ...], elements: Sequence[Load]) -> bool:
+    return not set(elements).isdisjoint(find(values, Load))
+
+
+def _is_outside(outer: Sequence[Axis], inner: Sequence[Axis], loops: Sequence[Index]) -> bool:
+    """Whether, as the loops were written, none that moves `outer` is inside one that moves `inner`."""
+    first = next(number for number, loop in enumerate(loops) if not free_variables(loop).isdisjoint(inner))
+    return free_variables(tuple(loops[first:])).isdisjoint(outer)
 
 
 def _split_init(body: Body, over: tuple[Axis, ...]) -> tuple[Body, Body]:
