@@ -6,6 +6,7 @@ python -m tests.fuzz --seconds 600 --out findings
 import argparse
 import ast
 import contextlib
+import inspect
 import itertools
 import random
 import re
@@ -22,6 +23,7 @@ from api_schemas.options import CompileOptions
 from compiler import pipeline
 from compiler.errors import UserError
 from compiler.frontend.tvmscript import parse, write_module
+from compiler.frontend.tvmscript.relax import RelaxReader
 from compiler.ir.verifier import verify
 from compiler.ops import OPS
 from tests.compiler.frontend import test_calls, test_writing
@@ -30,6 +32,8 @@ from tests.runtime import test_caches
 ROOT = Path(__file__).parents[1]
 
 _TOKEN = re.compile(r"\w+|\S")
+_NUMBER = re.compile(r"\b\d+\b")
+_ODD_NUMBERS = (0, 0, 1, 1, 1, 2, 2, 3, 7, 64, -1, -1, -2, 2**31, 2**40, 2**63 - 1, 1.5)
 _ODD_CHARACTERS = "()[]{},:=.@*#\\'\" \t\n\r\0\x0c\u00e9\u2028\ufeff"
 _ODD_EXPRESSIONS = """
     0; 1; -1; 2; 3; 17; 2**31; 2**62; -2**63; 2**64 - 1; 0.0; 0.5; -1e308; 1e999; float("nan"); True; None; ...; 1j;
@@ -48,13 +52,14 @@ class Mutator:
         self._random = random.Random(seed)
         self._texts = texts
         self._odd = [ast.parse(each.strip(), mode="eval").body for each in _ODD_EXPRESSIONS.split(";")]
-        self._odd += [ast.parse(f"R.{name}", mode="eval").body for name in self._random.sample(sorted(OPS), 20)]
+        self._callees = {f"R.{name}": _parameters(op) for name, op in OPS.items()}
+        self._callees |= {name: _parameters(builtin)[1:] for name, builtin in RelaxReader.builtins.items()}
 
     def module(self):
         text = self._random.choice(self._texts)
         for _ in range(self._random.choice((1, 1, 1, 2, 3))):
             with contextlib.suppress(SyntaxError, ValueError, RecursionError, IndexError):
-                text = self._random.choice((self._text, self._tree, self._tree, self._tree))(text)
+                text = self._random.choice((self._text, self._tree, self._tree, self._number, self._call))(text)
         return text
 
     def _text(self, text):
@@ -68,6 +73,28 @@ class Mutator:
         at = self._random.randrange(len(lines))
         lines[at : at + 1] = choose(([], [lines[at]] * 2, [choose(lines), lines[at]]))
         return "\n".join(lines)
+
+    def _number(self, text):
+        number = self._random.choice(list(_NUMBER.finditer(text)))
+        return f"{text[: number.start()]}{self._random.choice(_ODD_NUMBERS)}{text[number.end() :]}"
+
+    def _call(self, text):
+        """Returns a call of any op or builtin too, mostly on the function's own parameters."""
+        choose, tree = self._random.choice, ast.parse(text)
+        functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+        function = choose([each for each in functions if isinstance(each.body[-1], ast.Return)])
+        callee, arguments = choose(list(self._callees)), []
+        for parameter in self._callees[callee]:
+            if parameter.default is parameter.empty or self._random.random() < 0.3:
+                if "Buffer" in str(parameter.annotation) and self._random.random() < 0.9:
+                    value = choose(function.args.args).arg
+                else:
+                    numbers = self._random.choices(_ODD_NUMBERS, k=self._random.randrange(1, 5))
+                    value = choose((numbers[0], numbers, ast.unparse(choose(self._odd))))
+                arguments.append(f"{parameter.name}={value}")
+        call = ast.parse(f"{callee}({', '.join(arguments)})", mode="eval").body
+        function.body[-1].value = ast.Tuple([function.body[-1].value or call, call])
+        return ast.unparse(tree)
 
     def _tree(self, text):
         """Drops or replaces one node: by an odd one, by its like from this module or another, or by one around it."""
@@ -93,6 +120,10 @@ class Mutator:
         else:
             getattr(node, field)[position : position + 1] = choose(([], [child, child], *([each] for each in options)))
         return ast.unparse(tree)
+
+
+def _parameters(function):
+    return list(inspect.signature(function, eval_str=True).parameters.values())
 
 
 def check(text, last_stage):
@@ -123,6 +154,30 @@ def _interrupt(*_):
     raise TooSlow
 
 
+def run(texts, last_stage, patience, out):
+    """Whether there are findings. Those of one exception at one line are reported once."""
+    signal.signal(signal.SIGPROF, _interrupt)
+    findings, tried, accepted = set(), 0, 0
+    for text in texts:
+        tried += 1
+        signal.setitimer(signal.ITIMER_PROF, patience)
+        try:
+            accepted += check(text, last_stage)
+        except (Exception, TooSlow) as error:
+            frame = [each for each in traceback.extract_tb(error.__traceback__) if each.name != "_interrupt"][-1]
+            if (kind := f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}") not in findings:
+                findings.add(kind)
+                print(f"finding {len(findings)}: {kind}: {str(error)[:200]}", flush=True)
+                if out:
+                    out.mkdir(parents=True, exist_ok=True)
+                    (out / f"{len(findings)}.tvmscript").write_text(text)
+                    (out / f"{len(findings)}.log").write_text(traceback.format_exc())
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+    print(f"{tried} modules, {accepted} accepted, {len(findings)} findings")
+    return bool(findings)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folders", nargs="*", type=Path, default=[ROOT / "tests" / "corpus", ROOT / "examples"])
@@ -134,27 +189,9 @@ def main():
     options = parser.parse_args()
 
     warnings.simplefilter("ignore", SyntaxWarning)
-    signal.signal(signal.SIGPROF, _interrupt)
     mutator, deadline = Mutator(seeds(options.folders), options.seed), time.monotonic() + options.seconds
-    findings, tried, accepted = set(), 0, 0
-    while time.monotonic() < deadline:
-        text, tried = mutator.module(), tried + 1
-        signal.setitimer(signal.ITIMER_PROF, options.patience)
-        try:
-            accepted += check(text, options.through)
-        except (Exception, TooSlow) as error:
-            frame = [each for each in traceback.extract_tb(error.__traceback__) if each.name != "_interrupt"][-1]
-            if (kind := f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}") not in findings:
-                findings.add(kind)
-                print(f"finding {len(findings)}: {kind}: {str(error)[:200]}", flush=True)
-                if options.out:
-                    options.out.mkdir(parents=True, exist_ok=True)
-                    (options.out / f"{len(findings)}.tvmscript").write_text(text)
-                    (options.out / f"{len(findings)}.log").write_text(traceback.format_exc())
-        finally:
-            signal.setitimer(signal.ITIMER_PROF, 0)
-    print(f"{tried} modules, {accepted} accepted, {len(findings)} findings")
-    return bool(findings)
+    texts = itertools.takewhile(lambda _: time.monotonic() < deadline, iter(mutator.module, None))
+    return run(texts, options.through, options.patience, options.out)
 
 
 if __name__ == "__main__":

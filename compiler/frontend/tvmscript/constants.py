@@ -1,6 +1,5 @@
 """Tensors that are written out in the text."""
 
-import ast
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,17 +42,6 @@ def _numpy_array(_: Evaluator, value: object, dtype: DType | Dotted | None = Non
             raise UserError(f"{dtype.path} is no dtype", f"the dtypes are {', '.join(DType)}")
         dtype = DType(name)
     return NumpyArray(_converted(_as_array(value), dtype) if dtype else _as_array(value))
-
-
-def typed_literal(node: ast.expr) -> ast.expr:
-    """`R.const(1, "float16")` for `T.float16(1)`, whose value alone does not remember the dtype."""
-    match node:
-        case ast.Call(func=ast.Attribute(attr="prim_value"), args=[inner]):
-            return typed_literal(inner)
-        case ast.Call(func=ast.Attribute(attr=dtype), args=[_]) if dtype in tuple(DType):
-            constant = ast.Call(ast.Attribute(ast.Name("R"), "const"), [node, ast.Constant(dtype)], [])
-            return ast.fix_missing_locations(ast.copy_location(constant, node))
-    return node
 
 
 def _as_array(value: object) -> NDArray[Any]:

@@ -18,7 +18,7 @@ from compiler.ops.tensor import require
 
 PACKED_CALLS = Builtins()
 
-_FUNCTIONS = Builtins()
+PACKED_FUNCTIONS = Builtins()
 """Each takes the reader, the type that the call states for its result, and then the call's arguments."""
 
 
@@ -44,23 +44,26 @@ def _stated_type(keywords: Mapping[str, object], *spellings: str) -> Type:
 
 
 def _call(context: Context, name: str, args: Sequence[object], stated: Type) -> object:
-    if name not in _FUNCTIONS:
-        hint = suggestion(name, _FUNCTIONS) or "an artifact calls no outside code: write it with ops, or as a prim_func"
+    if name not in PACKED_FUNCTIONS:
+        hint = (
+            suggestion(name, PACKED_FUNCTIONS)
+            or "an artifact calls no outside code: write it with ops, or as a prim_func"
+        )
         raise UserError(f"the packed function {name!r} is not supported", hint)
-    function = _FUNCTIONS[name]
+    function = PACKED_FUNCTIONS[name]
     result = function(context, stated, *read_arguments(name, function, args, {}, skipped=2).args)
     context.check_type(stated, result)
     return result
 
 
-@_FUNCTIONS.define("tvm.contrib.thrust.sum_scan")
+@PACKED_FUNCTIONS.define("tvm.contrib.thrust.sum_scan")
 def _sum_scan(context: Context, stated: Type, data: Buffer, exclusive: bool = False) -> object:
     """Along the last axis."""
     dtype = stated.dtype if isinstance(stated, TensorType) else None
     return context.call_op("cumsum", (data,), {"axis": -1, "dtype": dtype, "exclusive": exclusive})
 
 
-@_FUNCTIONS.define("cutlass.ft_preprocess_weight")
+@PACKED_FUNCTIONS.define("cutlass.ft_preprocess_weight")
 def _preprocess_weight(_: Context, stated: Type, weight: Buffer, architecture: int, is_int4: bool) -> Buffer:
     """Only CUTLASS's own kernels undo its reordering, and the module's decode is what we run."""
     return weight
@@ -71,7 +74,7 @@ def _cache_builtin(verb: str) -> tuple[str, str]:
     return f"vm.builtin.attention_kv_cache_{verb}", f"vm.builtin.distributed.attention_kv_cache_{verb}"
 
 
-@_FUNCTIONS.define(*_cache_builtin("create"))
+@PACKED_FUNCTIONS.define(*_cache_builtin("create"))
 def _create_cache(context: Context, stated: Type, rows: Buffer, reserve_shape: Shape, fill: Size = -1) -> Cache:
     message = f"a cache that reserves {shape_text(reserve_shape)} cannot hold rows of shape {shape_text(rows.shape)}"
     if not 0 < len(rows.shape) == len(reserve_shape):
@@ -85,7 +88,7 @@ def _create_cache(context: Context, stated: Type, rows: Buffer, reserve_shape: S
     return cache
 
 
-@_FUNCTIONS.define(*_cache_builtin("append"))
+@PACKED_FUNCTIONS.define(*_cache_builtin("append"))
 def _append_to_cache(context: Context, stated: Type, cache: Cache, rows: Buffer) -> Cache:
     if not rows.shape:
         raise UserError("a tensor without dimensions has no rows to append", "give it one, with R.expand_dims")
@@ -93,7 +96,7 @@ def _append_to_cache(context: Context, stated: Type, cache: Cache, rows: Buffer)
     return cache
 
 
-@_FUNCTIONS.define(*_cache_builtin("view"))
+@PACKED_FUNCTIONS.define(*_cache_builtin("view"))
 def _view_cache(context: Context, stated: Type, cache: Cache, shape: Shape | None = None) -> Buffer:
     if shape is None and isinstance(stated, TensorType) and None not in (stated.shape or (None,)):
         shape = tuple(map(context.size, stated.shape or ()))

@@ -9,8 +9,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
-from compiler.frontend.tvmscript import packed
 from compiler.frontend.tvmscript.module import ModuleReader
+from compiler.frontend.tvmscript.packed import PACKED_FUNCTIONS
 from compiler.frontend.tvmscript.relax import RelaxReader
 from compiler.frontend.tvmscript.tir import SUPPORTED_NAMES
 from compiler.frontend.tvmscript.topi import HelperReader
@@ -51,7 +51,7 @@ def _families() -> Iterator[str]:
 def _other_names() -> Iterator[str]:
     lists: dict[str, Iterable[str]] = {
         "In a Relax function": [*RelaxReader.builtins, "R.dataflow", "R.match_cast"],
-        "Packed functions": packed._FUNCTIONS,
+        "Packed functions": PACKED_FUNCTIONS,
         "In `R.emit_te` and its helpers": HelperReader.builtins,
         **{f"In a prim_func: {kind}": names for kind, names in SUPPORTED_NAMES.items()},
         "Outside functions": ModuleReader.builtins,

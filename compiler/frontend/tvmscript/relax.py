@@ -14,7 +14,7 @@ from compiler.frontend.tvmscript.arguments import read_arguments
 from compiler.frontend.tvmscript.branching import Join, as_condition, hidden_tensors, result_target
 from compiler.frontend.tvmscript.calls import CallStack
 from compiler.frontend.tvmscript.conditions import condition
-from compiler.frontend.tvmscript.constants import read_constant, typed_literal
+from compiler.frontend.tvmscript.constants import read_constant
 from compiler.frontend.tvmscript.definitions import parameter_types, read_definition
 from compiler.frontend.tvmscript.evaluator import Evaluator
 from compiler.frontend.tvmscript.matching import cast_to, mismatch, paired_sizes, stated_placements
@@ -23,6 +23,7 @@ from compiler.frontend.tvmscript.relax_builtins import RELAX, as_type
 from compiler.frontend.tvmscript.symbols import FunctionReader
 from compiler.frontend.tvmscript.tir import KERNEL_CALLS
 from compiler.frontend.tvmscript.topi import TOPI
+from compiler.frontend.tvmscript.typed_literals import keep_dtypes
 from compiler.frontend.tvmscript.values import (
     POISON,
     Constant,
@@ -231,14 +232,7 @@ class RelaxReader(FunctionReader):
     def call(self, callee: object, args: Sequence[ast.expr], keywords: Sequence[ast.keyword]) -> object:
         if callee == Dotted("R.match_cast"):
             return self._match_cast(args, keywords)
-        if callee == Dotted("R.one_hot"):
-            # Its result has the dtype that its on and off values are written with.
-            args = [typed_literal(node) if position in (1, 2) else node for position, node in enumerate(args)]
-            keywords = [
-                ast.keyword(each.arg, typed_literal(each.value)) if each.arg in ("on_value", "off_value") else each
-                for each in keywords
-            ]
-        return super().call(callee, args, keywords)
+        return super().call(callee, *keep_dtypes(callee, args, keywords))
 
     def _match_cast(self, args: Sequence[ast.expr], keywords: Sequence[ast.keyword]) -> object:
         """Its type is a pattern, which gives new symbols their values."""

@@ -75,3 +75,9 @@ def test_a_constant_may_be_a_numpy_literal():
 def test_one_hot_takes_the_dtype_of_its_literals():
     body = "R.one_hot(i, R.prim_value(T.float16(2)), off_value=T.float16(0), depth=3)"
     assert_close(build(body, {"i": (i := np.array([2, 0]))})(i), 2 * np.eye(3, dtype="f2")[i])
+
+
+def test_emit_te_takes_the_dtype_of_its_literals():
+    x = random(5, dtype="float16")
+    assert_close(build("R.emit_te(topi.multiply, x, T.float16(0.5))", {"x": x})(x), x / 2)
+    assert_close(build("R.emit_te(topi.clip, x, T.float16(0), T.float16(0.5))", {"x": x})(x), x.clip(0, 0.5))
