@@ -90,7 +90,7 @@ def test_every_stage_is_reported_and_can_be_printed():
     dumps = {}
     shardforge.compile(MLP, observer=lambda report: dumps.update({report.name: report.dump()}))
     assert tuple(dumps) == STAGES
-    assert "mesh[0]:S[1]" in dumps["propagate"]
+    assert '"mesh[0]", "S[0]")' in dumps["propagate"]
     assert "all_reduce" in dumps["partition"]
     assert "fma(" in dumps["schedule"]
     assert "llvm.fmuladd" in dumps["codegen"]
