@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from compiler.frontend.tvmscript.tir.scalars import index_of
 from compiler.frontend.tvmscript.tir.statements import conjuncts, mentions
@@ -15,16 +14,13 @@ from compiler.ir.node import find, free_variables, replace, substitute
 from compiler.ir.scalar import FALSE, TRUE, Apply, Expr, Lookup, Nonnegative, Select, at_most
 from compiler.ir.shapes import stride
 
-_MAX_FACTS = 32
+_MAX_FACTS = 16
 _MAX_CASES = 3
 
 
-def margins(index: Index, size: Index) -> Iterator[Index]:
-    """What must not be negative for `index` to lie in a dimension of `size`."""
-    yield from (index, size - 1 - index)
-    if any(not isinstance(each.divisor, int) for each in find(index, Remainder)):
-        # The prover takes `i % n` to be below `n`, which it is not where `n` is zero.
-        yield size - 1
+def wraps_around_a_size(index: Index) -> bool:
+    """The prover takes `i % n` to be below `n`, which it is not where `n` is zero."""
+    return any(not isinstance(each.divisor, int) for each in find(index, Remainder))
 
 
 @dataclass(frozen=True)
@@ -55,11 +51,20 @@ class Region:
         return ~used
 
     @cached_property
+    def facts(self) -> tuple[Index, ...]:
+        """Indices that the conditions keep from being negative."""
+        return tuple(each.index for each in self.branches + self.arms if isinstance(each, Nonnegative))[-_MAX_FACTS:]
+
+    @cached_property
     def is_empty(self) -> Expr:
-        """Whether the loops have no point."""
-        empty = FALSE
-        for axis in self.loops:
+        """A condition on sizes under which it has no point. For a box that is exact."""
+        box = Region(tuple(axis for axis in self.loops if not mentions(axis.extent, Axis, Lookup)))
+        empty = TRUE if FALSE in self.branches + self.arms else FALSE
+        for axis in box.loops:
             empty |= at_most(axis.extent, 0)
+        for fact in self.facts:
+            if (shortfall := box.least(-fact)) is not None and not mentions(shortfall, Axis):
+                empty |= at_most(1, shortfall)
         return empty
 
     @cached_property
@@ -70,11 +75,9 @@ class Region:
 
     def proves(self, margin: Index, cases: int = _MAX_CASES) -> bool:
         """Whether `margin >= 0` at every point. False means only that no proof was found."""
-        conditions = self.branches + self.arms
-        if nonnegative(margin) or FALSE in conditions or self.is_empty is TRUE:
+        if nonnegative(margin) or self.is_empty is TRUE:
             return True
-        facts = [each.index for each in conditions if isinstance(each, Nonnegative)][-_MAX_FACTS:]
-        if _follows(margin, (*facts, *(axis.extent - 1 for axis in self.loops))):
+        if _follows(margin, (*self.facts, *(axis.extent - 1 for axis in self.loops))):
             return True
         return cases > 0 and self._proves_by_cases(margin, cases - 1)
 
@@ -108,6 +111,7 @@ class Region:
         return any(each is not None and nonnegative(-each - 1) for each in witnesses)
 
 
+@lru_cache(maxsize=1 << 10)
 def _follows(margin: Index, facts: tuple[Index, ...]) -> bool:
     """Whether `margin >= 0` where no fact is negative. A fact that bounds one axis shortens that axis."""
     for number in range(len(facts) + 1):

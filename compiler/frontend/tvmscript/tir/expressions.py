@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from compiler.errors import UserError
 from compiler.frontend.tvmscript.evaluator import Evaluator
 from compiler.frontend.tvmscript.symbols import FunctionReader
-from compiler.frontend.tvmscript.tir.bounds import Region, margins
+from compiler.frontend.tvmscript.tir.bounds import Region, wraps_around_a_size
 from compiler.frontend.tvmscript.tir.buffers import Data, Indices, View, Window
 from compiler.frontend.tvmscript.tir.intrinsics import INTRINSICS, choose
 from compiler.frontend.tvmscript.tir.operators import OPERATORS
@@ -183,23 +183,24 @@ class ExpressionReader(FunctionReader):
 
     def guarded(self, value: Expr, buffer: Buffer, indices: Indices, verb: str) -> Expr:
         """`value`, under whatever checks the access to `buffer` needs."""
+        region = self.region
         for dim, (index, size) in enumerate(zip(indices, buffer.shape, strict=True)):
+            message = (
+                f"{self.name}: {self.buffer_names.get(buffer, 'a buffer')}, of shape {shape_text(buffer.shape)},"
+                f" is {verb} out of bounds in dimension {dim}"
+            )
+            if wraps_around_a_size(index) and not region.proves(size - 1):
+                self.require(region.is_empty | at_most(1, size), message)
             holds = TRUE
-            for margin in margins(index, size):
-                if self.region.proves(margin):
-                    continue
-                message = (
-                    f"{self.name}: {self.buffer_names.get(buffer, 'a buffer')}, of shape {shape_text(buffer.shape)},"
-                    f" is {verb} out of bounds in dimension {dim}"
-                )
-                if self.region.refutes(margin):
+            for margin in itertools.filterfalse(region.proves, (index, size - 1 - index)):
+                if region.refutes(margin):
                     raise UserError(message, "correct the index, or guard the access with T.if_then_else or an `if`")
-                if (least := self.region.least(margin)) is None:
+                if (least := region.least(margin)) is None:
                     holds &= at_most(0, margin)
                 else:
-                    self.require(self.region.is_empty | at_most(0, least), message)
+                    self.require(region.is_empty | at_most(0, least), message)
             if holds is not TRUE:
-                value = checked(value, self.region.is_unused | holds, self._with_line(message))
+                value = checked(value, region.is_unused | holds, self._with_line(message))
         return value
 
     def require(self, condition: Expr, message: str) -> None:

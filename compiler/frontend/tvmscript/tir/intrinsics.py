@@ -186,7 +186,7 @@ _SPELLINGS: dict[str, Callable[..., Typed]] = {
     "LShift shift_left": operators.shift_left,
     "RShift shift_right": operators.shift_right,
     "Select if_then_else": choose,
-    "likely": lambda cond: truth(cond),
+    "likely": truth,
     "Cast IntImm FloatImm": _literal,
     "cast": lambda value, dtype: _literal(dtype, value),
     "reinterpret": _reinterpret,

@@ -133,7 +133,7 @@ class KernelReader(BodyBuilder):
             case ast.Name(id=name) if isinstance(variable := self.scope.get(name), Var) and variable in self._mutable:
                 if value is not POISON:
                     self.statements.append(Assign(variable, element(value, variable.dtype)))
-            case ast.Name(id=name) if isinstance(self.scope.get(name), Integer) and self._is_assignment(target):
+            case ast.Name(id=name) if isinstance(self.scope.get(name), Integer | Expr) and self._is_assignment(target):
                 raise UserError(f"{name} cannot be assigned to", "copy it to a variable of another name")
             case ast.Name():
                 self._declare(target, value)

@@ -29,7 +29,6 @@ class Integer:
 
 
 Typed: TypeAlias = Integer | Expr
-Number: TypeAlias = Typed | float
 
 
 def exact(index: Index, dtype: DType) -> Integer | None:

@@ -70,7 +70,7 @@ def test_wrapping_around_an_empty_buffer_is_an_error():
 
 
 @pytest.mark.parametrize("statement", ["Y[i, 0] = X[0, at[i]]", "Y[0, at[i]] = X[i, 0]"])
-@pytest.mark.parametrize("stray", [5, 7, -1, 2**40])
+@pytest.mark.parametrize("stray", [5, -1, 2**40, 2**62, -(2**63)])
 def test_an_index_from_data_is_checked_in_its_own_dimension(statement, stray):
     x, at = random(3, 5), np.array([4, 0, 2])
     compiled = kernel(f"for i in range(3):\n    {statement}", X=x, at=at, Y=x)

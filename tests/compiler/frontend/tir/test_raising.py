@@ -251,3 +251,23 @@ def test_a_loop_around_a_reduction_redoes_it_but_one_inside_adds_to_it(loops, ti
     compiled = kernel(body, X=(x := random(9)), Y=((), "float32"))
     assert runs_in_order(compiled) == (times > 1)
     assert_close(compiled(x), x[0] + times * x[1:].sum())
+
+
+def test_a_scheduled_reduction_over_fused_symbolic_rows_is_one_row_kernel():
+    body = """
+        n, m = X.shape[1:]
+        for row in T.thread_binding(n * 3, thread="blockIdx.x"):
+            for lane, step in T.grid(32, (m + 31) // 32):
+                with T.block("sum"):
+                    b = T.axis.spatial(3, row // n)
+                    i = T.axis.spatial(n, row % n)
+                    k = T.axis.reduce(m, step * 32 + lane)
+                    T.where(step * 32 + lane < m)
+                    with T.init():
+                        Y[b, i] = T.float32(0)
+                    Y[b, i] = Y[b, i] + X[b, i, k]
+    """
+    compiled = kernel(body, X=((3, "n", "m"), "float32"), Y=((3, "n"), "float32"))
+    assert compiled.schedules == ["row_reduction"]
+    for x in (random(3, 5, 71), random(3, 0, 4), random(3, 2, 0)):
+        assert_close(compiled(x), x.sum(2))
