@@ -1,4 +1,4 @@
-"""Operators on what is not a tensor: comparisons of sizes, and the logic of the conditions that they give."""
+"""Conditions on sizes: the comparisons and the logic that give them, and the sizes that they choose between."""
 
 import ast
 import operator
@@ -7,8 +7,8 @@ from typing import Any
 
 from compiler.errors import UserError
 from compiler.ir.dtypes import DType
-from compiler.ir.index import Symbolic
-from compiler.ir.scalar import Const, Expr, at_most, below, const, same
+from compiler.ir.index import Index, Symbolic, maximum, minimum
+from compiler.ir.scalar import Apply, Const, Expr, Nonnegative, at_most, below, const, same
 
 _LONGEST_CONDITION = 8192
 
@@ -44,3 +44,20 @@ def condition(op: type[ast.AST], *operands: Any) -> Expr | bool | None:
     if len(repr(result)) > _LONGEST_CONDITION:
         raise UserError("this condition is too complicated", "pass it as a parameter instead")
     return bool(result.bits) if isinstance(result, Const) else result
+
+
+def chosen_size(holds: Expr, if_true: Index, if_false: Index) -> Index:
+    """The choice as one size, in normal form. `holds` is made of comparisons between sizes."""
+    return if_false + _indicator(holds) * (if_true - if_false)
+
+
+def _indicator(holds: Expr) -> Index:
+    """1 where the condition holds, and 0 elsewhere."""
+    match holds:
+        case Nonnegative(index=index):
+            return minimum(maximum(index + 1, 0), 1)
+        case Apply(primitive="not", operands=(operand,)):
+            return 1 - _indicator(operand)
+        case Apply(primitive="and" | "or" as connective, operands=(left, right)):
+            return (minimum if connective == "and" else maximum)(_indicator(left), _indicator(right))
+    raise UserError("a size can depend only on comparisons between sizes", "choose between tensors with R.where")

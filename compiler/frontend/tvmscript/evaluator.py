@@ -21,11 +21,13 @@ from compiler.frontend.tvmscript.values import (
     ModuleValue,
     ShapeValue,
     SymbolName,
+    TupleType,
     describe,
     is_poisoned,
 )
 from compiler.ir.index import Index, Symbolic, terms
 
+_Value = TypeVar("_Value")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _ARITHMETIC: dict[type[ast.AST], Callable[..., Any]] = {
@@ -35,7 +37,8 @@ _ARITHMETIC: dict[type[ast.AST], Callable[..., Any]] = {
 }  # fmt: skip
 _MAX_TERMS = 64
 _MAX_SIZE_DEPTH = 32
-_MAX_ITEMS = 1 << 22
+_SPARE_ITEMS = 1 << 16
+"""How many more items than the text has characters one nest of tuples may hold."""
 
 
 class Builtins(dict[str, Callable[..., Any]]):
@@ -89,7 +92,7 @@ class Evaluator:
     def _evaluate(self, node: ast.expr) -> object:
         match node:
             case ast.Constant(value=None | bool() | int() | float() | str() as value):
-                return _bounded(value)
+                return bounded(value)
             case ast.Name(id=name):
                 return self.look_up(name)
             case ast.Tuple(elts=items) | ast.List(elts=items):
@@ -138,13 +141,12 @@ class Evaluator:
                 values += inner if isinstance(inner, tuple) else [POISON]
             else:
                 raise UserError(f"cannot unpack {describe(inner)}", "only tuples and shapes have items")
-        # Tuples of tuples share their parts, so a few lines could describe more items than any walk can visit.
-        pending, count = list(values), 0
-        while pending:
-            if (count := count + 1) > _MAX_ITEMS:
-                raise UserError(f"a tuple holds at most {_MAX_ITEMS} items in all", "pass large data as a parameter")
-            if isinstance(item := pending.pop(), tuple):
-                pending += item
+        # Nests share their parts, so a few lines could describe more items than any walk can visit.
+        pending, most = list(values), self.source.length + _SPARE_ITEMS
+        for item in pending:
+            pending += _parts(item)
+            if len(pending) > most:
+                raise UserError(f"this holds more than {most} items in all", "pass large data as a parameter")
         return tuple(values)
 
     @staticmethod
@@ -197,8 +199,8 @@ class Evaluator:
             raise UserError("division by zero", "check the divisor")
         try:
             if op is ast.Pow:
-                _bounded(float(operands[0]) ** operands[1])  # type: ignore[arg-type, operator]
-            return _bounded(_ARITHMETIC[op](*operands))
+                bounded(float(operands[0]) ** operands[1])  # type: ignore[arg-type, operator]
+            return bounded(_ARITHMETIC[op](*operands))
         except ArithmeticError:
             raise UserError("this number is too large", "integers must fit in 64 bits") from None
 
@@ -244,13 +246,19 @@ class Evaluator:
                 raise UserError("only names can be assigned to", "values never change: give the new one a new name")
 
 
+def _parts(value: object) -> Iterable[object]:
+    if isinstance(value, tuple | dict):
+        return value.values() if isinstance(value, dict) else value
+    return value.fields if isinstance(value, TupleType) else ()
+
+
 def _dictionary(keys: tuple[object, ...], values: tuple[object, ...]) -> dict[object, object]:
     if not all(isinstance(key, str) for key in keys):
         raise UserError("the keys of a dict must be strings", 'as in {"num_input": 1}')
     return dict(zip(keys, values, strict=True))
 
 
-def _bounded(value: object) -> object:
+def bounded(value: _Value) -> _Value:
     """Keeps a short text from describing a huge number or polynomial."""
     if isinstance(value, complex):
         raise UserError("the result is not a real number", "check the sign of the base")

@@ -1,12 +1,16 @@
-"""Builtins that only spell a number. They mean the same anywhere outside a kernel."""
+"""Builtins that only spell a number or a size. They mean the same anywhere outside a kernel."""
 
+import ast
 from collections.abc import Callable
+from typing import Literal
 
 from compiler.errors import UserError
-from compiler.frontend.tvmscript.evaluator import Builtins, Evaluator
+from compiler.frontend.tvmscript.conditions import chosen_size
+from compiler.frontend.tvmscript.evaluator import Builtins, Evaluator, bounded
 from compiler.ir import index
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Symbolic
+from compiler.ir.scalar import Expr
 
 LITERALS = Builtins()
 
@@ -46,16 +50,38 @@ def _float_imm(evaluator: Evaluator, dtype: DType, value: float | str) -> float:
 
 @LITERALS.define("T.min")
 def _minimum(_: Evaluator, a: Size, b: Size) -> Size:
-    return index.minimum(a, b)
+    return bounded(index.minimum(a, b))
 
 
 @LITERALS.define("T.max")
 def _maximum(_: Evaluator, a: Size, b: Size) -> Size:
-    return index.maximum(a, b)
+    return bounded(index.maximum(a, b))
 
 
 @LITERALS.define("T.ceildiv")
 def _ceil_div(_: Evaluator, a: Size, b: Size) -> Size:
     if b == 0:
         raise UserError("division by zero", "check the divisor")
-    return -(-a // b)
+    return bounded(-(-a // b))
+
+
+def _operator(op: type[ast.AST]) -> Callable[..., object]:
+    def function(evaluator: Evaluator, a: Size, b: Size) -> object:
+        return evaluator.operate(op, a, b)
+
+    return function
+
+
+LITERALS.update({"T.floordiv": _operator(ast.FloorDiv), "T.floormod": _operator(ast.Mod)})
+
+
+@LITERALS.define("T.Cast")
+def _cast(_: Evaluator, dtype: Literal["int32", "int64"], value: Size) -> Size:
+    return value
+
+
+@LITERALS.define("T.if_then_else", "T.Select")
+def _choice(_: Evaluator, condition: bool | Expr, a: Size, b: Size) -> object:
+    if isinstance(condition, bool):
+        return a if condition else b
+    return bounded(chosen_size(condition, a, b))

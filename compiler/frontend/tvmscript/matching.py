@@ -18,10 +18,12 @@ from compiler.frontend.tvmscript.values import (
 )
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Index, Symbol, Symbolic
-from compiler.ir.node import substitute
+from compiler.ir.node import find, substitute
 from compiler.ir.placement import Placement
 from compiler.ir.scalar import Buffer, Expr, same
 from compiler.ops.tensor import compute, require
+
+_ROUND_SIZE = 720720 * 256
 
 
 def paired_sizes(declared: Type, value: object) -> Iterator[tuple[Index, Index]]:
@@ -86,6 +88,22 @@ def cast_to(
     if isinstance(declared, TensorType) and declared.placement and isinstance(value, Buffer):
         return builder.annotate(value, declared.placement, location)
     return value
+
+
+def disagreement(declared: Type, value: object) -> UserError | None:
+    """What is wrong with an annotation, if anything is, down to the field of a tuple.
+
+    TVM writes many sizes in another form than ours, and clamps them elsewhere. So sizes agree if they are equal where
+    the symbols are large and divide evenly.
+    """
+    if isinstance(declared, TupleType) and isinstance(value, tuple) and len(declared.fields) == len(value):
+        return next(filter(None, map(disagreement, declared.fields, value)), None)
+    try:
+        gaps = tuple(size - actual for size, actual in paired_sizes(declared, value) if size != actual)
+    except UserError as error:
+        return error
+    typical = {symbol: _ROUND_SIZE * (number + 1) ** 2 for number, symbol in enumerate(find(gaps, Symbol))}
+    return mismatch(declared, value) if any(substitute(gaps, typical)) else None
 
 
 def mismatch(declared: Type, value: object) -> UserError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from api_schemas.mesh import Mesh
@@ -17,7 +18,7 @@ from compiler.frontend.tvmscript.conditions import condition
 from compiler.frontend.tvmscript.constants import read_constant
 from compiler.frontend.tvmscript.definitions import parameter_types, read_definition
 from compiler.frontend.tvmscript.evaluator import Evaluator
-from compiler.frontend.tvmscript.matching import cast_to, mismatch, paired_sizes, stated_placements
+from compiler.frontend.tvmscript.matching import cast_to, disagreement, paired_sizes, stated_placements
 from compiler.frontend.tvmscript.packed import PACKED_CALLS
 from compiler.frontend.tvmscript.relax_builtins import RELAX, as_type
 from compiler.frontend.tvmscript.symbols import FunctionReader
@@ -42,6 +43,8 @@ from compiler.ir.index import Symbol
 from compiler.ir.scalar import Buffer
 from compiler.ops import OPS
 
+_INFERRED_WINS = "the inferred type is used"
+_PLAIN_TYPES = {"R.Tensor", "R.Shape", "R.Prim", "R.Tuple", "R.Callable", "R.Object", "R.Any"}
 _OVERLOADS: dict[type[ast.AST], str] = {
     ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide", ast.FloorDiv: "floor_divide",
     ast.Mod: "mod", ast.Pow: "power", ast.MatMult: "matmul", ast.USub: "negative", ast.Lt: "less",
@@ -171,20 +174,20 @@ class RelaxReader(FunctionReader):
             self.scope[tree.name] = function
 
     def _check_annotation(self, annotation: ast.expr | None, value: object) -> None:
-        if annotation is not None and not is_poisoned((stated := self.evaluate(annotation), value)):
-            with self.at(annotation):
+        """One that cannot be read is only a warning, unless more than a type would be lost with it."""
+        if annotation is None:
+            return
+        with nullcontext() if _says_more(annotation) else self.report.as_warnings(_INFERRED_WINS), self.at(annotation):
+            if not is_poisoned((stated := self.evaluate(annotation), value)):
                 self.check_type(as_type(stated), value)
 
     def check_type(self, declared: Type, value: object) -> None:
         """The inferred type wins. All that a stated one adds is a placement."""
-        try:
-            if any(size != actual for size, actual in paired_sizes(declared, value)):
-                raise mismatch(declared, value)
-        except UserError as error:
-            self.report.warn(UserError(error.message, "the inferred type is used", self.location))
-        else:
-            for buffer, placement in stated_placements(declared, value):
-                self.builder.place(buffer, placement)
+        if error := disagreement(declared, value):
+            self.report.warn(UserError(error.message, _INFERRED_WINS, self.location))
+            return
+        for buffer, placement in stated_placements(declared, value):
+            self.builder.place(buffer, placement)
 
     def assign(self, target: ast.expr, value: object) -> None:
         super().assign(target, value)
@@ -236,7 +239,8 @@ class RelaxReader(FunctionReader):
 
     def _match_cast(self, args: Sequence[ast.expr], keywords: Sequence[ast.keyword]) -> object:
         """Its type is a pattern, which gives new symbols their values."""
-        if len(nodes := [*args, *(keyword.value for keyword in keywords)]) != 2:
+        by_name = sorted(keywords, key=lambda keyword: keyword.arg != "value")
+        if len(nodes := [*args, *(keyword.value for keyword in by_name)]) != 2:
             raise UserError("R.match_cast takes a value and a type", 'as in R.match_cast(x, R.Tensor(("n",), "int32"))')
         value = self.evaluate(nodes[0])
         with self.pattern() as unknowns:
@@ -305,6 +309,12 @@ class RelaxReader(FunctionReader):
 
     def _call_method(self, name: str, owner: Buffer, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         return self.call_op(name, (owner, *args), kwargs)
+
+
+def _says_more(annotation: ast.expr) -> bool:
+    """Whether an annotation places a value, or calls anything but types and the functions of sizes."""
+    callees = (ast.unparse(node.func) for node in ast.walk(annotation) if isinstance(node, ast.Call))
+    return not all(callee in _PLAIN_TYPES or callee.startswith("T.") for callee in callees)
 
 
 def _as_tensors(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[list[object], dict[str, object]]:

@@ -1,5 +1,8 @@
 """Collects diagnostics, so that one reply names every fault."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from api_schemas.diagnostics import CompileError, Diagnostic
 from compiler.errors import UserError
 
@@ -10,12 +13,25 @@ class Report:
     def __init__(self) -> None:
         self._errors: dict[Diagnostic, None] = {}
         self._warnings: dict[Diagnostic, None] = {}
+        self._excuse: str | None = None
 
     @property
     def warnings(self) -> tuple[Diagnostic, ...]:
         return tuple(self._warnings)[:MAX_DIAGNOSTICS]
 
+    @contextmanager
+    def as_warnings(self, hint: str) -> Iterator[None]:
+        """The errors of the block are harmless, for the reason that `hint` gives."""
+        outer, self._excuse = self._excuse, hint
+        try:
+            yield
+        finally:
+            self._excuse = outer
+
     def error(self, error: UserError) -> None:
+        if self._excuse:
+            self.warn(UserError(error.message, self._excuse, error.location))
+            return
         self._errors[error.diagnostic()] = None
         if len(self._errors) >= MAX_DIAGNOSTICS:
             self.raise_errors()

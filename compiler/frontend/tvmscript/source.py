@@ -25,6 +25,7 @@ class Source:
     def __init__(self, content: str | bytes) -> None:
         text = _decode(content) if isinstance(content, bytes) else content
         text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+        self.length = len(text)
         self._lines = text.split("\n")
         self.type_parameters = [
             parameter.partition(":")[0].strip()

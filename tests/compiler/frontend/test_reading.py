@@ -80,6 +80,25 @@ def test_the_inferred_type_wins_over_an_annotation():
     assert compiled(random(3)).shape == (3,)
 
 
+@pytest.mark.parametrize(
+    ("stated", "message"),
+    [
+        ('R.Tuple(R.Tensor(((n + 1) // 2,), "float32"), R.Tensor((n - (n + 1) // 2,), "float32"))', None),
+        ('R.Tuple(R.Tensor, R.Tensor((n,), "float32"))', "R.Tensor((n,), float32) is stated for a float32 tensor"),
+        ('R.Tuple(R.Tensor, R.Tensor((T.unknown(n),), "float32"))', "T.unknown is not supported"),
+    ],
+)
+def test_an_annotation_warns_only_of_what_is_wrong_with_it(stated, message):
+    compiled = build(f"n = T.int64()\ny: {stated} = R.split(x, 2)\nreturn y", {"x": (("n",), "float32")})
+    assert [message in each.message for each in compiled.artifact.info.warnings] == [True] * bool(message)
+
+
+def test_a_size_may_be_chosen_by_a_condition():
+    size = 'T.if_then_else(n < 2 or (n > 3 and not n == 6), T.floordiv(n, 2), T.Cast("int64", n * 3 - 20))'
+    compiled = build(f"n = T.int64()\nreturn R.prim_value({size})", {"x": (("n",), "float32")})
+    assert [compiled(random(n)) for n in range(8)] == [0, 0, -14, -11, 2, 2, -2, 3]
+
+
 def test_options_pin_shapes_and_name_weights():
     types = {"x": (("n", "k"), "float32"), "w1": (("k", 5), "float32")}
     compiled = build("x @ w1", types, options={"shapes": {"x": [2, 9]}, "weights": ["w*"]})
