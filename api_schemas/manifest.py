@@ -1,5 +1,6 @@
 """`manifest.json`: what an artifact holds, and how to call it."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -12,8 +13,12 @@ FORMAT_VERSION = 1
 Size = int | str
 """A number, or an integer expression in Python's syntax (+, -, *, //, %, min, max) over a function's symbols."""
 
-POSITION = "_position"
-"""The symbol that stands for a device's row-major position in its mesh."""
+CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "scatter", "send"]
+
+
+def position_symbol(mesh: int) -> str:
+    """What stands in a size for a device's row-major position in a mesh. Outside the mesh it is the mesh's size."""
+    return f"_position[{mesh}]"
 
 
 class Shard(BaseModel):
@@ -38,6 +43,10 @@ class ValueInfo(BaseModel):
     )
     weight: bool = False
     shard: Shard | None = Field(default=None, description="Absent where each device holds the whole.")
+    ranks: list[int] | None = Field(default=None, description="Those that hold it, if its mesh does not have them all.")
+
+    def is_on(self, rank: int) -> bool:
+        return self.ranks is None or rank in self.ranks
 
     @property
     def has_buffer(self) -> bool:
@@ -54,12 +63,42 @@ class ValueInfo(BaseModel):
 
 
 class CollectiveInfo(BaseModel):
-    kind: Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "scatter", "send"]
+    kind: CollectiveKind
     mesh: int
-    mesh_axes: list[int]
-    bytes: Size = Field(description="The size of the result on the first device.")
+    mesh_axes: list[int] = Field(description="Those of `mesh` along which data moves.")
+    to_mesh: int | None = Field(default=None, description="Of a send.")
+    reducer: str | None = None
+    bytes: Size = Field(description="The larger of what the first device brings and what it gets.")
     line: int | None
     cause: str
+
+
+class SplitReason(BaseModel):
+    """Why a value lies as it does along one mesh axis. An axis that no annotation reached has none, and replicates."""
+
+    mesh_axis: int
+    dim: int | None = Field(description="The dimension that is split; none if the annotation replicates.")
+    annotation: str
+    through: list[str] = Field(description="The last ops that it came through, from the annotation's side.")
+    omitted: int = Field(description="How many ops came before those.")
+
+
+class PlacedValue(BaseModel):
+    shape: list[Size] | None = Field(description="None for a cache.")
+    dtype: str | None
+    placement: str
+    reasons: list[SplitReason]
+
+
+class DeviceMemory(BaseModel):
+    """In bytes, without the caches and the threads' scratch memory."""
+
+    device: int
+    weights: Size = Field(
+        description="What a bound function holds: prepared weights, and those that it reads as given."
+    )
+    arguments: Size = Field(description="The other parameters, and the results.")
+    workspace: Size
 
 
 class KernelInfo(BaseModel):
@@ -90,13 +129,21 @@ class FunctionInfo(BaseModel):
     params: list[ValueInfo]
     results: list[ValueInfo]
     returns_tuple: bool
-    mesh: int | None = Field(description="The index of the mesh that the function runs on; none for one device.")
+    meshes: list[int] = Field(description="The indices of the meshes in use.")
+    devices: list[int] = Field(description="The device of each rank.")
+    positions: dict[str, list[int]] = Field(description="For each mesh's position symbol: its value on each rank.")
     placements: dict[str, str]
+    values: dict[str, PlacedValue] = Field(description="The same values, with the reasons for their placements.")
     collectives: list[CollectiveInfo]
     kernels: list[KernelInfo] = Field(description="The launches of one call, with those of both arms of a branch.")
     bind_kernels: list[KernelInfo] = Field(description="Work on weights alone, done once in `bind`.")
     workspace_bytes: Size
+    memory: list[DeviceMemory]
     native: NativeInfo
+
+    def symbols_at(self, rank: int, symbols: Mapping[str, int]) -> dict[str, int]:
+        """The symbols, and the rank's positions: all that a size may mention."""
+        return {**symbols, **{name: values[rank] for name, values in self.positions.items()}}
 
 
 class Manifest(BaseModel):

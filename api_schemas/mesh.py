@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
+MAX_AXES = 8
 MAX_DEVICES = 1024
 
 
@@ -14,7 +15,7 @@ class Mesh(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    shape: tuple[Annotated[StrictInt, Field(ge=1)], ...] = Field(max_length=8)
+    shape: tuple[Annotated[StrictInt, Field(ge=1)], ...] = Field(max_length=MAX_AXES)
     axes: tuple[str, ...] | None = Field(default=None, description="A name for each mesh axis.")
     devices: tuple[Annotated[StrictInt, Field(ge=0)], ...] | None = Field(
         default=None, description="Device ids in row-major order; 0, 1, 2, ... if left out."

@@ -64,7 +64,7 @@ def run_passes(source: str | bytes, mesh: MeshConfig, target: str, options: Comp
     weights = Weights(module)
     yield (plans := list(map(plan_host, programs, map(weights.offsets, module.functions))))
     functions = describe_functions(module, plans)
-    llvm_ir = print_module(plans, functions, module.meshes, machine)
+    llvm_ir = print_module(plans, functions, machine)
     code = compile_to_object(llvm_ir, machine)
     yield llvm_ir
     yield (library := linking.link(code, machine, programs))

@@ -50,7 +50,7 @@ int main(void) {
         .w2 = random_floats(SHARD * WIDTH, 0.05f),
         .b2 = b2,
         .result = random_floats(BATCH * WIDTH, 1),
-        .prepared = aligned_alloc(64, shardforge_main_prepared_bytes(&sizes)),
+        .prepared = aligned_alloc(64, shardforge_main_prepared_bytes(&sizes, rank)),
     };
 
   shardforge_context *context = shardforge_create(RANKS);

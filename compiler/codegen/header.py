@@ -3,8 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from api_schemas.manifest import POSITION, FunctionInfo, Size, ValueInfo
-from api_schemas.mesh import Mesh
+from api_schemas.manifest import FunctionInfo, Size, ValueInfo
 from compiler.codegen.manifest import identifiers
 
 _C_TYPES = {"bool": "uint8_t", "float16": "uint16_t", "bfloat16": "uint16_t", "float32": "float", "float64": "double"}
@@ -34,6 +33,27 @@ shardforge_context *shardforge_create(int threads);
 void shardforge_destroy(shardforge_context *context);
 /* Why the last call failed, or NULL. Every call returns 0 unless it failed. */
 const char *shardforge_error(const shardforge_context *context);
+"""
+
+_TRANSPORT = """\
+/* Ranks are threads of this process, unless the context is connected to a transport. Then each process runs one rank,
+ * passes one `buffers`, and must make the same calls with the same sizes as the others. */
+typedef struct {
+  void *data;
+  int64_t bytes;
+} shardforge_message;
+
+typedef struct {
+  void *state;
+  int64_t rank, ranks;
+  /* All processes call this together. If any brings an error, all get the same one back, which must stay valid until
+   * the next call, and no data moves. Otherwise it sends sends[r] to rank r, fills receives[r] from rank r, and returns
+   * NULL. A message of 0 bytes is none, and both arrays may be NULL. */
+  const char *(*deliver)(void *state, const char *error, const shardforge_message *sends,
+                         const shardforge_message *receives);
+} shardforge_transport;
+
+void shardforge_connect(shardforge_context *context, const shardforge_transport *transport);
 """
 
 _CACHES = """\
@@ -83,30 +103,30 @@ _RESERVED += [
 ]
 
 
-def write_header(target: str, functions: Collection[FunctionInfo], meshes: Sequence[Mesh]) -> str:
-    lines = [line for info in functions for line in _function(info, None if info.mesh is None else meshes[info.mesh])]
+def write_header(target: str, functions: Collection[FunctionInfo]) -> str:
+    lines = [line for info in functions for line in _function(info)]
+    transport = [_TRANSPORT] * any(info.meshes for info in functions)
     caches = [_CACHES] * any(info.native.caches for info in functions)
-    return "\n".join([_OPENING.format(target=target), *caches, *lines]) + _CLOSING
+    return "\n".join([_OPENING.format(target=target), *transport, *caches, *lines]) + _CLOSING
 
 
-def _function(info: FunctionInfo, mesh: Mesh | None) -> Iterator[str]:
+def _function(info: FunctionInfo) -> Iterator[str]:
     prefix, params, results = info.native.prefix, _buffers(info.params), _buffers(info.results)
     symbols = dict(zip(info.native.symbols, identifiers(info.native.symbols, _RESERVED), strict=True))
     caches = _caches(info)
     reserved = [*_RESERVED, "constants", "prepared", "shardforge_cache"]
     names = identifiers([*(value.name for value in params + results), *(name for name, _ in caches)], reserved)
-    devices = mesh.device_ids if mesh else (0,)
 
-    yield f"enum {{ {prefix}_ranks = {len(devices)} }};"
-    if mesh:
-        yield f"/* {POSITION} is, rank by rank: {', '.join(str(devices.index(each)) for each in sorted(devices))}. */"
+    yield f"enum {{ {prefix}_ranks = {len(info.devices)} }};"
+    for symbol, positions in info.positions.items():
+        yield f"/* {symbol} is, rank by rank: {', '.join(map(str, positions))}. */"
     yield "\ntypedef struct {"
     yield from (f"  int64_t {name};" for name in symbols.values() or ["unused"])
     yield f"}} {prefix}_sizes;\n\ntypedef struct {{"
     for number, (value, name) in enumerate(zip(params + results, names, strict=False)):
         qualifier, role = ("const ", "weight" if value.weight else "input") if number < len(params) else ("", "result")
         element = _C_TYPES.get(value.dtype or "", f"{value.dtype}_t")
-        yield f"  {qualifier}{element} *{name}; /* {role}: {_extent(value, symbols)} */"
+        yield f"  {qualifier}{element} *{name}; /* {role}: {_extent(value, symbols)}{_holders(value)} */"
     yield "  const void *constants; /* the content of weights.safetensors, if the artifact has that file */"
     yield "  void *prepared; /* written by prepare and read by run; fastest at a multiple of 64 bytes */"
     for name, (_, role) in zip(names[len(params + results) :], caches, strict=True):
@@ -114,8 +134,8 @@ def _function(info: FunctionInfo, mesh: Mesh | None) -> Iterator[str]:
     yield f"}} {prefix}_buffers;\n"
 
     parameters = f"shardforge_context *, const {prefix}_sizes *, const {prefix}_buffers *"
-    yield "/* The memory that `prepared` needs on each rank. It is a multiple of 64, and may be 0. */"
-    yield f"int64_t {prefix}_prepared_bytes(const {prefix}_sizes *);"
+    yield "/* The memory that `prepared` needs on a rank. It is a multiple of 64, and may be 0. */"
+    yield f"int64_t {prefix}_prepared_bytes(const {prefix}_sizes *, int64_t rank);"
     yield "/* Does the work on weights and constants. Call it before run, and again if the weights change. */"
     yield f"int {prefix}_prepare({parameters});"
     yield f"/* Computes the results. */\nint {prefix}_run({parameters});\n"
@@ -133,6 +153,10 @@ def _caches(info: FunctionInfo) -> list[tuple[str, str]]:
             if leaf.cache is not None:
                 first.setdefault(leaf.cache, (leaf.name, role))
     return list(first.values())
+
+
+def _holders(value: ValueInfo) -> str:
+    return "" if value.ranks is None else f", on the ranks {value.ranks}; NULL will do on the others"
 
 
 def _extent(value: ValueInfo, symbols: Mapping[str, str]) -> str:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from compiler.codegen.llvm.backend import compile_to_object
 from compiler.codegen.llvm.primitives import LIBM
-from compiler.ir.branches import all_steps
+from compiler.ir.branches import Branch, all_steps
 from compiler.ir.caches import CacheStep
-from compiler.ir.stages import Collective, Program
+from compiler.ir.collectives import Collective
+from compiler.ir.stages import Program
 from compiler.machine import Machine
 
 RUNTIME = Path(__file__).parent / "runtime"
@@ -31,7 +32,7 @@ _SYSTEM_LIBRARIES = {
 def link(code: bytes, machine: Machine, programs: Sequence[Program]) -> bytes:
     inputs = {"model.o": code, **_runtime_object("context", machine), **_stand_ins(machine)}
     steps = [step for program in programs for step in all_steps(program.steps)]
-    if any(isinstance(step, Collective) for step in steps):
+    if any(isinstance(step, Collective | Branch) for step in steps):
         inputs |= _runtime_object("collectives", machine)
     if any(isinstance(step, CacheStep) for step in steps) or any(program.caches for program in programs):
         inputs |= _runtime_object("caches", machine)

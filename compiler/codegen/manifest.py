@@ -4,23 +4,22 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from api_schemas.manifest import (
-    CollectiveInfo,
     FunctionInfo,
     KernelInfo,
     NativeInfo,
     Shard,
-    Size,
     ValueInfo,
 )
+from compiler.codegen.sharding_report import describe_collective, describe_memory, describe_placements
+from compiler.codegen.size_text import size_text, sizes_text
 from compiler.ir.branches import all_steps
+from compiler.ir.collectives import Collective
 from compiler.ir.graph import Function, Module, Port
-from compiler.ir.index import Index
 from compiler.ir.loops import Launch
-from compiler.ir.node import substitute
 from compiler.ir.plan import Plan
+from compiler.ir.ranks import position_in
 from compiler.ir.scalar import Buffer
-from compiler.ir.shapes import DEVICE
-from compiler.ir.stages import Collective, Program, Step
+from compiler.ir.stages import Program, Step
 
 
 def identifiers(names: Sequence[str], reserved: Sequence[str] = ()) -> list[str]:
@@ -43,6 +42,7 @@ def describe_functions(module: Module, plans: Sequence[Plan]) -> dict[str, Funct
 def _describe(function: Function, plan: Plan, identifier: str) -> FunctionInfo:
     program, steps = plan.program, list(all_steps(plan.program.steps))
     inputs, outputs = iter(program.inputs), iter(program.outputs)
+    ranks, values = program.ranks, describe_placements(function)
     returns_tuple = function.result.kind == "tuple"
     tensors = [leaf for port in function.params for leaf in port.leaves() if leaf.buffer]
     read = {buffer for step in program.steps for buffer in step.inputs}
@@ -52,21 +52,21 @@ def _describe(function: Function, plan: Plan, identifier: str) -> FunctionInfo:
             _value(port, outputs, program) for port in (function.result.fields if returns_tuple else [function.result])
         ],
         returns_tuple=returns_tuple,
-        mesh=function.mesh,
-        placements={
-            name: str(function.placements[value])
-            for name, value in function.names.items()
-            if value in function.placements
-        },
-        collectives=[_collective(step, function.mesh or 0) for step in steps if isinstance(step, Collective)],
+        meshes=list(ranks.meshes),
+        devices=ranks.devices,
+        positions={position_in(mesh).name: ranks.positions(mesh) for mesh in ranks.meshes},
+        placements={name: value.placement for name, value in values.items()},
+        values=values,
+        collectives=[describe_collective(step) for step in steps if isinstance(step, Collective)],
         kernels=_kernels(steps, program.unfused),
         bind_kernels=_kernels(program.setup, program.unfused),
-        workspace_bytes=_size(plan.run.peak_bytes),
+        workspace_bytes=size_text(plan.run.peak_bytes),
+        memory=describe_memory(plan),
         native=NativeInfo(
             prefix=f"shardforge_{identifier}",
             symbols=[symbol.name for symbol in program.symbols],
             caches=len(program.caches),
-            prepared_bytes=_size(plan.prepared_bytes),
+            prepared_bytes=size_text(plan.prepared_bytes),
             read_by_run=[port.name for port, shard in zip(tensors, program.inputs, strict=False) if shard in read],
         ),
     )
@@ -80,26 +80,18 @@ def _value(port: Port, shards: Iterator[Buffer], program: Program, is_weight: bo
     elif port.cache:
         info.cache, info.weight = program.caches.index(port.cache), False
     elif port.buffer is None and port.kind == "scalar":
-        info.shape, info.dtype, info.value = [], "int64", _size(port.sizes[0])
+        info.shape, info.dtype, info.value = [], "int64", size_text(port.sizes[0])
     elif port.buffer is None:
-        info.shape, info.dtype = _sizes(port.sizes), "int64"
+        info.shape, info.dtype = sizes_text(port.sizes), "int64"
     else:
-        info.shape, info.dtype = _sizes(port.buffer.shape), port.buffer.dtype
-        if block := program.blocks.get(shard := next(shards)):
-            info.shard = Shard(offset=_sizes(block.offset), shape=_sizes(shard.shape), parts=list(block.parts))
+        info.shape, info.dtype = sizes_text(port.buffer.shape), port.buffer.dtype
+        shard = program.shards[buffer := next(shards)]
+        if any(parts > 1 for parts in shard.parts):
+            info.shard = Shard(offset=sizes_text(shard.offset), shape=sizes_text(buffer.shape), parts=list(shard.parts))
+        if shard.mesh is not None and program.ranks.presence(shard.mesh) != 1:
+            size = program.ranks.meshes[shard.mesh].size
+            info.ranks = [rank for rank, position in enumerate(program.ranks.positions(shard.mesh)) if position < size]
     return info
-
-
-def _collective(step: Collective, mesh: int) -> CollectiveInfo:
-    location = step.origins[0].location
-    return CollectiveInfo(
-        kind=step.kind,
-        mesh=mesh,
-        mesh_axes=list(step.mesh_axes),
-        bytes=_size(substitute(step.outputs[0].bytes, {DEVICE: 0})),
-        line=location.line if location else None,
-        cause=step.cause,
-    )
 
 
 def _kernels(steps: Sequence[Step], unfused: Mapping[Buffer, str]) -> list[KernelInfo]:
@@ -118,11 +110,3 @@ def _kernels(steps: Sequence[Step], unfused: Mapping[Buffer, str]) -> list[Kerne
         for step in steps
         if isinstance(step, Launch)
     ]
-
-
-def _size(size: Index) -> Size:
-    return size if isinstance(size, int) else str(size)
-
-
-def _sizes(shape: Sequence[Index]) -> list[Size]:
-    return [_size(size) for size in shape]

@@ -14,7 +14,7 @@ from compiler.ir.graph import Module
 def package(
     module: Module, functions: Mapping[str, FunctionInfo], library: bytes, weights: bytes, target: str
 ) -> bytes:
-    files = {"model.so": library, "model.h": write_header(target, functions.values(), module.meshes).encode()}
+    files = {"model.so": library, "model.h": write_header(target, functions.values()).encode()}
     files |= {"weights.safetensors": weights} if weights else {}
     manifest = Manifest(
         compiler=fingerprint(),

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from compiler.errors import Location, UserError
 from compiler.ir.branches import MAX_DEPTH
 from compiler.ir.dtypes import DType
-from compiler.ir.graph import Attribute, Function, Operation, Port, Region
+from compiler.ir.graph import Attribute, Function, Operation, Port, Region, Value
 from compiler.ir.index import Symbol, interval
 from compiler.ir.node import find, nodes_in
 from compiler.ir.placement import Placement
@@ -36,7 +36,7 @@ class FunctionBuilder:
         self._constants: dict[Buffer, NDArray[Any]] = {}
         self._buffers_of_arrays: dict[int, Buffer] = {}
         self._names: dict[str, Buffer] = {}
-        self._placements: dict[Buffer, Placement] = {}
+        self._placements: dict[Value, Placement] = {}
         self._unlifted: set[Buffer] = set()
 
     def new_buffer(self, shape: Shape, dtype: DType) -> Buffer:

@@ -4,15 +4,28 @@ A cache is the only thing that changes. Its steps all have effects, so they keep
 so a view is a buffer like any other: nothing writes to it once it exists.
 """
 
+import dataclasses
+
 from compiler.ir.index import Index
 from compiler.ir.scalar import Buffer
+from compiler.ir.shapes import Shape
 from compiler.ir.stages import Cache, Step
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+    """The part of each row that a device keeps. Steps that cut the rows differently must not use one cache."""
+
+    row_shape: Shape | None = None
+    """Of the whole rows, if the device keeps less."""
+    description: str = "whole"
 
 
 class CacheStep(Step):
     """Fails the call unless the cache's rows have the dtype and the shape of the step's own."""
 
     cache: Cache
+    share: Share
 
     @property
     def has_effect(self) -> bool:

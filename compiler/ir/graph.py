@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from api_schemas.diagnostics import Diagnostic
 from api_schemas.mesh import Mesh
 from compiler.errors import Location
+from compiler.ir.caches import CacheStep
 from compiler.ir.index import Symbol
-from compiler.ir.placement import Placement
+from compiler.ir.placement import Placement, Reason
 from compiler.ir.scalar import Buffer
 from compiler.ir.shapes import Shape
 from compiler.ir.stages import Cache, Origin, Step, copy
@@ -45,6 +46,9 @@ class Port:
         return tuple(port.buffer for port in self.leaves() if port.buffer)
 
 
+Value: TypeAlias = Buffer | Cache
+"""What can have a placement."""
+
 Attribute: TypeAlias = object
 """An op's argument: a buffer, a size, a plain constant, or a tuple of these."""
 
@@ -62,6 +66,15 @@ class Operation:
     returns_tuple: bool = False
     regions: tuple[Region, ...] = ()
     """An `if` has these two in place of a body. Its argument "condition" chooses the one that runs."""
+
+    @cached_property
+    def caches(self) -> tuple[Cache, ...]:
+        return tuple(step.cache for step in self.body if isinstance(step, CacheStep))
+
+    @cached_property
+    def values(self) -> tuple[Value, ...]:
+        """All that it touches. It runs on the mesh of the first."""
+        return tuple(dict.fromkeys((*self.caches, *self.results, *self.operands)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,8 +107,10 @@ class Function:
     names: Mapping[str, Buffer]
     """The source's name for each value. Field `i` of a tuple is `name.i`."""
     location: Location | None
-    placements: Mapping[Buffer, Placement] = field(default_factory=dict)
+    placements: Mapping[Value, Placement] = field(default_factory=dict)
     """The annotated values at first, and every value after propagation."""
+    reasons: Mapping[Value, tuple[Reason | None, ...]] = field(default_factory=dict)
+    """After propagation: one for each mesh axis that an annotation reached."""
     unlifted: frozenset[Buffer] = frozenset()
     """Values that each call computes, with all that follows from them, even if they depend on weights alone."""
 
@@ -117,11 +132,6 @@ class Function:
     @property
     def weights(self) -> frozenset[Buffer]:
         return frozenset(self.constants).union(*(port.buffers for port in self.params if port.is_weight))
-
-    @property
-    def mesh(self) -> int | None:
-        """The index of the mesh that the function runs on, or None if it runs on one device."""
-        return next((placement.mesh for placement in self.placements.values()), None)
 
 
 @dataclass(frozen=True, eq=False)

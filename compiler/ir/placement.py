@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from api_schemas.mesh import Mesh
 from compiler.errors import UserError
+from compiler.ir.stages import Origin
 
+_REMEMBERED_OPS = 16
 _MESH = re.compile(r"\s*mesh\[(\d{1,9})\]\s*")
 _ENTRY = re.compile(r"\s*(?:R|S\[(\d{1,9})\])\s*")
 
@@ -50,6 +52,18 @@ class Placement:
 
     def __str__(self) -> str:
         return f"mesh[{self.mesh}]:" + ", ".join("R" if dim is None else f"S[{dim}]" for dim in self.dims)
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Where a value's placement on one mesh axis comes from: an annotation, and the last ops on the way."""
+
+    annotation: str
+    through: tuple[Origin, ...] = ()
+    distance: int = 0
+
+    def then(self, origin: Origin) -> Reason:
+        return Reason(self.annotation, (*self.through[1 - _REMEMBERED_OPS :], origin), self.distance + 1)
 
 
 def _mesh_index(name: str, meshes: Sequence[Mesh]) -> int:

@@ -6,15 +6,14 @@ import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from compiler.ir.branches import Branch
-from compiler.ir.caches import Append, Create, View
+from compiler.ir.collectives import Collective
 from compiler.ir.loops import Assign, Call, Define, Fail, For, If, Kernel, Launch, Let, Routine, Statement, Write
 from compiler.ir.nests import Fill, Nest, Store
 from compiler.ir.node import Node, find, walk
 from compiler.ir.plan import Phase, Plan
 from compiler.ir.reductions import Reducer
 from compiler.ir.scalar import TRUE, Buffer, Expr
-from compiler.ir.stages import Collective, Program, Require, Stage, Step
+from compiler.ir.stages import Program, Require, Stage, Step
 
 
 def show(result: object) -> str:
@@ -89,19 +88,11 @@ def _step(step: Step) -> Iterator[str]:
             yield from _block(body)
         case Require(condition=condition, message=message):
             yield f"require {condition}: {message!r}"
-        case Collective(kind=kind, source=source, mesh_axes=mesh_axes):
-            how = step.reducer or f"dim={step.dim}, chunk={step.chunk}"
-            yield f"{outputs} = {kind}({source.name}, {how}, mesh_axes={list(mesh_axes)})"
-        case Branch(condition=condition, arms=arms):
-            for opening, arm in zip((f"{outputs or '()'} = if {condition}:", "else:"), arms, strict=True):
-                yield opening
-                yield from _indented(itertools.chain.from_iterable(map(_step, arm)))
-        case Create(cache=cache, rows=rows, reserve=reserve, fill=fill):
-            yield f"cache {cache.name} = create({rows.name}, reserve={reserve}, fill={fill})"
-        case Append(cache=cache, rows=rows):
-            yield f"append {rows.name} to cache {cache.name}"
-        case View(cache=cache):
-            yield f"{outputs} = view of cache {cache.name}"
+        case Collective(kind=kind, source=source, before=before, after=after, pending=pending):
+            blocks = " -> ".join(f"mesh[{each.mesh}]{list(each.cuts)}" for each in (before, after))
+            yield f"{outputs} = {kind}({source.name}): {blocks}" + f", {step.reducer} over {list(pending)}" * bool(
+                pending
+            )
         case Launch(kernel=kernel, inputs=inputs, sizes=sizes):
             yield f"{outputs} = launch {kernel.name}({_names(inputs)}; {', '.join(map(str, sizes))})"
         case _:

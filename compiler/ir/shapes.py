@@ -3,16 +3,13 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from api_schemas.manifest import POSITION
-from compiler.ir.index import Axis, Index, Symbol, divide, product, split_off, total
+from compiler.ir.index import Axis, Index, divide, product, split_off, total
 from compiler.ir.node import free_variables, substitute
+from compiler.ir.ranks import Position
 
 Shape: TypeAlias = tuple[Index, ...]
 
 MAX_RANK = 16
-
-DEVICE = Symbol(POSITION)
-"""The row-major position, in its mesh, of the device that runs the code."""
 
 _TYPICAL_SIZE = 512
 
@@ -60,7 +57,9 @@ def stride(index: Index, axis: Axis) -> Index | None:
 
 def estimate(size: Index) -> int:
     """A typical value of a size. It may guide choices between right answers, and nothing else."""
-    value = substitute(size, {symbol: 0 if symbol is DEVICE else _TYPICAL_SIZE for symbol in free_variables(size)})
+    value = substitute(
+        size, {symbol: 0 if isinstance(symbol, Position) else _TYPICAL_SIZE for symbol in free_variables(size)}
+    )
     assert isinstance(value, int)
     return value
 

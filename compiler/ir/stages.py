@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
 
 from compiler.errors import Location
-from compiler.ir.index import Axis, Index, Symbol
+from compiler.ir.index import Axis, Symbol
 from compiler.ir.node import Node, find
+from compiler.ir.ranks import Ranks
 from compiler.ir.reductions import Reduction
 from compiler.ir.scalar import Buffer, Expr, Load
 from compiler.ir.shapes import Shape, axes_over
@@ -25,6 +25,8 @@ class Origin:
 
     op: str
     location: Location | None
+    mesh: int | None = None
+    """Once partitioned: the mesh whose devices do the work."""
 
     def __str__(self) -> str:
         return f"{self.op} (line {self.location.line})" if self.location else self.op
@@ -37,6 +39,10 @@ class Step(Node):
     @cached_property
     def inputs(self) -> tuple[Buffer, ...]:
         return tuple(buffer for buffer in find(self, Buffer) if buffer not in self.outputs)
+
+    @property
+    def mesh(self) -> int | None:
+        return self.origins[-1].mesh
 
     @property
     def has_effect(self) -> bool:
@@ -84,22 +90,6 @@ class Require(Step):
         return True
 
 
-class Collective(Step):
-    """An exchange within each group of devices that differ only along `mesh_axes`. Every device takes part.
-
-    `all_reduce` combines the sources with the monoid `reducer`. `all_gather` joins them along `dim`, where each
-    device holds `chunk` indices, or what is left of the output's extent.
-    """
-
-    kind: Literal["all_reduce", "all_gather"]
-    source: Buffer
-    mesh_axes: tuple[int, ...]
-    cause: str
-    reducer: str = ""
-    dim: int = 0
-    chunk: Index = 0
-
-
 class Cache(Node):
     """Rows that outlive a call. Its name is unique in its function, but two parameters may be one cache."""
 
@@ -109,9 +99,10 @@ class Cache(Node):
 
 
 @dataclass(frozen=True)
-class Block:
-    """Where a shard starts in its whole tensor, and into how many parts each dimension of that is cut."""
+class Shard:
+    """On which mesh a shard is, where it starts in its tensor, and into how many parts each dimension is cut."""
 
+    mesh: int | None
     offset: Shape
     parts: tuple[int, ...]
 
@@ -127,8 +118,9 @@ class Program:
     """The inputs that stay the same from call to call: weight parameters and constants."""
     outputs: tuple[Buffer, ...]
     steps: tuple[Step, ...]
-    blocks: Mapping[Buffer, Block] = field(default_factory=dict)
-    """The inputs and outputs that are shards, and not whole."""
+    ranks: Ranks = field(default_factory=Ranks)
+    shards: Mapping[Buffer, Shard] = field(default_factory=dict)
+    """What part of its tensor each parameter and result is."""
     unlifted: frozenset[Buffer] = frozenset()
     """Buffers that must not move into the setup."""
     caches: tuple[Cache, ...] = ()

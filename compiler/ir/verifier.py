@@ -18,8 +18,9 @@ from compiler.ir.graph import Function, Module, Operation
 from compiler.ir.index import Symbol
 from compiler.ir.loops import THREADS
 from compiler.ir.plan import Phase, Plan
+from compiler.ir.ranks import Position
 from compiler.ir.scalar import Buffer, Expr
-from compiler.ir.shapes import DEVICE, volume
+from compiler.ir.shapes import volume
 from compiler.ir.stages import Origin, Program, Stage, Step, copy
 
 
@@ -77,7 +78,10 @@ def _function(function: Function) -> None:
             all(own.issuperset(step.inputs) for step in operation.body), f"{operation.op} reads more than its operands"
         )
     for buffer, placement in function.placements.items():
-        _require(all(dim is None or dim < len(buffer.shape) for dim in placement.dims), f"{buffer.name} is misplaced")
+        if isinstance(buffer, Buffer):
+            _require(
+                all(dim is None or dim < len(buffer.shape) for dim in placement.dims), f"{buffer.name} is misplaced"
+            )
 
 
 def _named(buffers: Iterable[Buffer]) -> ChainMap[str, Buffer]:
@@ -87,9 +91,10 @@ def _named(buffers: Iterable[Buffer]) -> ChainMap[str, Buffer]:
 def _steps(
     steps: Iterable[Step], symbols: Sequence[Symbol], written: ChainMap[str, Buffer], outputs: Iterable[Buffer]
 ) -> None:
-    variables = {*symbols, DEVICE, THREADS}
+    variables = {*symbols, THREADS}
     for step in steps:
-        _require(step.free <= variables, f"{step.origins[-1]} mentions {set(step.free - variables)}")
+        unknown = {each for each in step.free - variables if not isinstance(each, Position)}
+        _require(not unknown, f"{step.origins[-1]} mentions {unknown}")
         for buffer in step.inputs:
             _require(written.get(buffer.name) is buffer, f"{buffer.name} is read before it is written")
         for arm in step.arms if isinstance(step, Branch) else ():

@@ -8,13 +8,19 @@ from compiler.ir.index import Index
 from compiler.ir.plan import Phase, Plan
 from compiler.ir.scalar import Buffer
 from compiler.ir.stages import Program, Step
-from compiler.passes.memory import end_to_end, plan_workspace
+from compiler.passes.memory import Presence, end_to_end, plan_workspace
 
 
 def plan_host(program: Program, constants: Mapping[Buffer, int]) -> Plan:
     """`constants` gives the offset of each in the artifact's file of weights."""
     passed = [buffer for buffer in program.inputs + program.outputs if buffer not in constants]
-    prepared, prepared_bytes = end_to_end(program.prepared)
+    # The steps in the arms of a branch come later, and so have the last word on its outputs.
+    meshes = {buffer: step.mesh for step in all_steps(program.setup + program.steps) for buffer in step.outputs}
+
+    def presence(buffer: Buffer) -> Index:
+        return program.ranks.presence(meshes[buffer])
+
+    prepared, prepared_bytes = end_to_end(program.prepared, presence)
     homes: dict[Buffer, tuple[int, Index]] = {buffer: (slot, 0) for slot, buffer in enumerate(passed)}
     homes |= {buffer: (len(passed), offset) for buffer, offset in constants.items()}
     homes |= {buffer: (len(passed) + 1, offset) for buffer, offset in prepared.items()}
@@ -31,14 +37,16 @@ def plan_host(program: Program, constants: Mapping[Buffer, int]) -> Plan:
         local_caches={cache: number for number, cache in enumerate(local)},
         views=views,
         prepared_bytes=prepared_bytes,
-        prepare=_phase(program.setup, outside),
-        run=_phase(program.steps, outside),
+        prepare=_phase(program.setup, outside, presence),
+        run=_phase(program.steps, outside, presence),
     )
 
 
-def _phase(steps: tuple[Step, ...], placed: set[Buffer]) -> Phase:
+def _phase(steps: tuple[Step, ...], placed: set[Buffer], presence: Presence) -> Phase:
     """Adds the buffers that it places to `placed`."""
-    offsets, workspace_bytes = plan_workspace(steps, placed)
+    offsets, workspace_bytes = plan_workspace(steps, placed, presence)
     placed.update(offsets)
-    arms = {step: tuple(_phase(arm, placed) for arm in step.arms) for step in steps if isinstance(step, Branch)}
+    arms = {
+        step: tuple(_phase(arm, placed, presence) for arm in step.arms) for step in steps if isinstance(step, Branch)
+    }
     return Phase(steps, offsets, workspace_bytes, arms)

@@ -12,8 +12,9 @@ from compiler.ir.branches import Branch, all_steps
 from compiler.ir.loops import Fail
 from compiler.ir.nests import Nest
 from compiler.ir.node import free_variables, replace, walk
+from compiler.ir.ranks import Position, position_in
 from compiler.ir.scalar import Buffer, Checked
-from compiler.ir.shapes import DEVICE, estimate
+from compiler.ir.shapes import estimate
 from compiler.ir.stages import Program, Require, Stage, Step, copy
 from compiler.passes.simplify import needed_steps
 
@@ -40,7 +41,7 @@ def lift_weight_work(program: Program) -> Program:
 class _Lifter:
     def __init__(self, program: Program) -> None:
         self.early: list[Step] = []
-        self._known_sizes = free_variables(tuple(program.weights)) | {DEVICE}
+        self._known_sizes = free_variables(tuple(program.weights)) | set(map(position_in, program.ranks.meshes))
         self._unlifted = set(program.unlifted)
         # For each value that depends on weights alone: the nearest values, itself included, that are worth keeping.
         self._sources = {weight: frozenset([weight]) for weight in program.weights}
@@ -73,7 +74,9 @@ class _Lifter:
 
 def _cannot_fail(step: Step) -> bool:
     """Whether the step may run although its arm does not: it checks nothing, and no check of sizes guards it."""
-    return step.free <= {DEVICE} and not any(isinstance(node, Require | Checked | Fail) for node in walk(step))
+    return all(isinstance(each, Position) for each in step.free) and not any(
+        isinstance(node, Require | Checked | Fail) for node in walk(step)
+    )
 
 
 def _bytes(buffers: frozenset[Buffer]) -> int:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from compiler.ir.index import Index, maximum, nonnegative, round_up
 from compiler.ir.scalar import Buffer
@@ -13,14 +13,19 @@ ALIGNMENT = 64
 
 _CANDIDATES = 16
 
+Presence = Callable[[Buffer], Index]
+"""1 on the devices that hold the buffer, and 0 on those that need no memory for it."""
 
-def end_to_end(buffers: Sequence[Buffer]) -> tuple[dict[Buffer, Index], Index]:
+
+def end_to_end(buffers: Sequence[Buffer], presence: Presence = lambda _: 1) -> tuple[dict[Buffer, Index], Index]:
     """The offset in bytes of each of some buffers that are all alive at once, and the size of it all."""
-    *starts, end = _running_totals(round_up(buffer.bytes, ALIGNMENT) for buffer in buffers)
+    *starts, end = _running_totals(round_up(buffer.bytes, ALIGNMENT) * presence(buffer) for buffer in buffers)
     return dict(zip(buffers, starts, strict=True)), end
 
 
-def plan_workspace(steps: Sequence[Step], outside: Collection[Buffer]) -> tuple[dict[Buffer, Index], Index]:
+def plan_workspace(
+    steps: Sequence[Step], outside: Collection[Buffer], presence: Presence
+) -> tuple[dict[Buffer, Index], Index]:
     """The offset in bytes of each buffer that the steps write, but for those `outside`; and the size of it all."""
     last_use = {buffer: number for number, step in enumerate(steps) for buffer in step.inputs + step.outputs}
     sizes: list[Index] = []
@@ -29,7 +34,7 @@ def plan_workspace(steps: Sequence[Step], outside: Collection[Buffer]) -> tuple[
     released: defaultdict[int, list[int]] = defaultdict(list)
     for number, step in enumerate(steps):
         for buffer in (output for output in step.outputs if output not in outside):
-            size = round_up(buffer.bytes, ALIGNMENT)
+            size = round_up(buffer.bytes, ALIGNMENT) * presence(buffer)
             slot = _best_slot(size, free[-_CANDIDATES:], sizes)
             if slot is None:
                 slot = len(sizes)

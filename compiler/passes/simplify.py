@@ -33,7 +33,7 @@ def _simplified(block: Sequence[Step], outputs: Sequence[Buffer]) -> tuple[Step,
             step = step.map_arms(partial(_simplified, outputs=step.outputs))
         elif isinstance(step, Stage):
             step = step.with_values(rewrite(step.values, _drop_trivial_axes))
-            earlier = computed.setdefault((step.axes, step.values), step.outputs)
+            earlier = computed.setdefault((step.mesh, step.axes, step.values), step.outputs)
             if earlier != step.outputs:
                 pairs = list(zip(earlier, step.outputs, strict=True))
                 equals.update({output: first for first, output in pairs})

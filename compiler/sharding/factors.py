@@ -7,20 +7,23 @@ its columns and one for its depth. No op states a rule of its own; even reshape'
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import TypeAlias
 
-from compiler.ir.graph import Operation
+from compiler.ir.caches import CacheStep
+from compiler.ir.graph import Operation, Value
 from compiler.ir.index import Axis, Index, common_factor, within
+from compiler.ir.nests import Fill, Nest, Store
 from compiler.ir.node import find, free_variables, substitute
 from compiler.ir.reductions import Reduced
 from compiler.ir.scalar import Buffer, Load
-from compiler.ir.stages import Stage
+from compiler.ir.shapes import estimate
+from compiler.ir.stages import Cache, Stage, Step
 from compiler.sharding.classes import Classes
 
-Dim: TypeAlias = tuple[Buffer, int]
+Dim: TypeAlias = tuple[Value, int]
 
 _ACROSS_DEVICES = ("sum", "prod", "min", "max")
 
@@ -30,52 +33,83 @@ class Factor:
     """It consists of `units` equal parts that must not be cut. Dimensions in no factor must be whole."""
 
     dims: tuple[Dim, ...]
-    axes: tuple[tuple[Stage, Axis], ...]
+    axes: tuple[tuple[Step, Axis], ...]
     units: Index
+    is_reduced: bool
+    """Whether splitting it leaves partial results to combine."""
 
 
 def factors_of(operation: Operation) -> list[Factor]:
-    """The factors along which the operation can run on shards. A reduced one leaves partial results to combine."""
-    classes = Classes()
-    links: list[tuple[Hashable, Index]] = []
-    whole: list[Hashable] = []
-    reduced: list[Hashable] = []
+    """The factors along which the operation can run on shards."""
+    links = _Links()
     for step in operation.body:
-        if not isinstance(step, Stage):
-            whole += [(buffer, dim) for buffer in step.inputs + step.outputs for dim in range(len(buffer.shape))]
-            continue
-        for output in step.outputs:
-            for dim, axis in enumerate(step.axes):
-                classes.join((output, dim), (step, axis))
-                links.append(((step, axis), axis.extent))
-        for reduction in step.reductions:
-            (reduced if partial_reducer(step) else whole).extend((step, axis) for axis in reduction.axes)
-        for load in step.loads:
-            for dim in range(len(load.indices)):
-                if link := next(_links(load, dim), None):
-                    classes.join((load.buffer, dim), (step, link[0]))
-                    links.append(((step, link[0]), link[1]))
-                else:
-                    whole.append((load.buffer, dim))
-
+        links.add(step)
     factors = []
-    for members in classes.groups():
-        dims = tuple(member for member in members if isinstance(member[0], Buffer))
-        axes = tuple(member for member in members if isinstance(member[0], Stage))
-        is_kept = any(buffer in operation.results for buffer, _ in dims)
+    for members in links.classes.groups():
+        dims = tuple(member for member in members if not isinstance(member[0], Step))
+        axes = tuple(member for member in members if isinstance(member[0], Step))
+        is_reduced = not links.reduced.isdisjoint(members)
         # As in softmax, an axis that is both reduced and kept would need a collective for each pass over it.
-        if any(member in members for member in whole + reduced * is_kept):
+        if not links.whole.isdisjoint(members) or (is_reduced and any(each in operation.results for each, _ in dims)):
             continue
         # As in `x @ x`, one tensor or loop nest cannot be cut along two of its dimensions by one factor.
         if max(Counter(owner for owner, _ in members).values()) == 1:
-            factors.append(Factor(dims, axes, reduce(common_factor, (units for key, units in links if key in members))))
+            units = reduce(common_factor, (units for key, units in links.units if key in members))
+            factors.append(Factor(dims, axes, units, is_reduced))
     return factors
 
 
-def partial_reducer(stage: Stage) -> str | None:
-    """The monoid that combines the stage's results on several devices, if the stage is one such reduction."""
-    match stage.values, stage.reductions:
-        case (Reduced(),), (reduction,) if reduction.reducer.name in _ACROSS_DEVICES:
+class _Links:
+    """Which dimensions and axes of a body go together, and which cannot be cut. An axis is keyed with its step."""
+
+    def __init__(self) -> None:
+        self.classes = Classes()
+        self.units: list[tuple[Hashable, Index]] = []
+        self.whole: set[Hashable] = set()
+        self.reduced: set[Hashable] = set()
+
+    def add(self, step: Step) -> None:
+        match step:
+            case Stage():
+                for output in step.outputs:
+                    for dim, axis in enumerate(step.axes):
+                        self._join((output, dim), (step, axis), axis.extent)
+                bound = {(step, axis) for reduction in step.reductions for axis in reduction.axes}
+                (self.reduced if partial_reducer(step) else self.whole).update(bound)
+                self._add_accesses(step, step.loads)
+            case Nest(body=body):
+                self.whole.update((step, axis) for axis in find(body, Axis) if axis not in step.axes)
+                self._keep_whole(find(tuple(find(body, Fill)), Buffer))
+                accesses = [*find(body, Load), *(store.buffer[store.indices] for store in find(body, Store))]
+                self._add_accesses(step, [each for each in accesses if each.buffer not in step.temporaries])
+            case CacheStep(cache=cache):
+                # The count of rows grows, so only the other dimensions can be split.
+                (rows,) = step.inputs + step.outputs
+                for dim, size in list(enumerate(rows.shape))[1:]:
+                    self._join((rows, dim), (cache, dim), size)
+            case _:
+                self._keep_whole(step.inputs + step.outputs)
+
+    def _add_accesses(self, step: Step, accesses: Sequence[Load]) -> None:
+        for access in accesses:
+            for dim in range(len(access.indices)):
+                if link := next(_links(access, dim), None):
+                    self._join((access.buffer, dim), (step, link[0]), link[1])
+                else:
+                    self.whole.add((access.buffer, dim))
+
+    def _join(self, dim: Dim, other: Hashable, units: Index) -> None:
+        self.classes.join(dim, other)
+        self.units.append((other, units))
+
+    def _keep_whole(self, buffers: Sequence[Buffer]) -> None:
+        self.whole.update((buffer, dim) for buffer in buffers for dim in range(len(buffer.shape)))
+
+
+def partial_reducer(step: Step) -> str | None:
+    """The monoid that combines the step's results on several devices, if the step is one such reduction."""
+    match step:
+        case Stage(values=(Reduced(),), reductions=(reduction,)) if reduction.reducer.name in _ACROSS_DEVICES:
             return reduction.reducer.name
     return None
 
@@ -95,11 +129,16 @@ def _links(load: Load, dim: int) -> Iterator[tuple[Axis, Index]]:
                 yield axis, units
 
 
-def choose(operation: Operation, factors: Sequence[Factor], split_dim: Callable[[Buffer], int | None]) -> Factor | None:
+def choose(operation: Operation, factors: Sequence[Factor], split_dims: Mapping[Value, int | None]) -> Factor | None:
     """The factor to split over one mesh axis: the one that most of the operation's values are split along already.
 
-    A tie goes to the factor of the earliest value, counting results first.
+    A tie goes to the factor that leaves the largest operand where it is.
     """
-    values = operation.results + operation.operands
-    votes = Counter(factor for value in values for factor in factors if (value, split_dim(value)) in factor.dims)
-    return votes.most_common(1)[0][0] if votes else None
+
+    def support(factor: Factor) -> tuple[bool, int, int]:
+        agreeing = [value for value in operation.values if (value, split_dims.get(value)) in factor.dims]
+        sizes = [estimate(value.bytes) for value in operation.operands if value in agreeing]
+        return any(isinstance(value, Cache) for value in agreeing), len(agreeing), max(sizes, default=-1)
+
+    best = max(factors, key=support, default=None)
+    return best if best and support(best)[1] else None

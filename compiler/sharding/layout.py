@@ -1,15 +1,15 @@
-"""Which indices of a split dimension each device holds."""
+"""Which elements of a tensor each device holds."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TypeAlias
 
-from api_schemas.mesh import Mesh
+from compiler.ir.collectives import Blocks
 from compiler.ir.index import Index, ceil_div, maximum, minimum
-from compiler.ir.shapes import DEVICE, Shape, flatten, unflatten
-from compiler.ir.stages import Block
+from compiler.ir.ranks import position_in
+from compiler.ir.shapes import Shape, flatten, unflatten
+from compiler.ir.stages import Shard
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,14 @@ class Split:
     Eight heads over three devices are 3, 3 and 2 of them, whether the dimension counts heads or their columns.
     """
 
-    mesh: Mesh
+    mesh: int
+    mesh_shape: tuple[int, ...]
     mesh_axes: tuple[int, ...]
     units: Index
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.mesh_shape[mesh_axis] for mesh_axis in self.mesh_axes)
 
     def chunk(self, extent: Index) -> Index:
         """The length of a full shard."""
@@ -36,12 +41,14 @@ class Split:
             return self.chunk(extent)
         return maximum(0, minimum(self._run, self.units - self._turn * self._run)) * self._granule(extent)
 
+    def contains(self, finer: Split | None) -> bool:
+        """Whether each device's part holds the one that it has under the other split."""
+        if finer is None or finer.mesh_axes[: len(self.mesh_axes)] != self.mesh_axes:
+            return False
+        return self == finer or (self._is_even and finer._is_even)
+
     def _granule(self, extent: Index) -> Index:
         return 0 if self.units == 0 else extent // self.units
-
-    @property
-    def devices(self) -> int:
-        return math.prod(self.mesh.shape[mesh_axis] for mesh_axis in self.mesh_axes)
 
     @property
     def _run(self) -> Index:
@@ -53,25 +60,45 @@ class Split:
 
     @property
     def _turn(self) -> Index:
-        coordinates = unflatten(DEVICE, self.mesh.shape)
-        return flatten(*zip(*((coordinates[axis], self.mesh.shape[axis]) for axis in self.mesh_axes), strict=True))
+        coordinates = unflatten(position_in(self.mesh), self.mesh_shape)
+        return flatten(*zip(*((coordinates[axis], self.mesh_shape[axis]) for axis in self.mesh_axes), strict=True))
 
 
-Layout: TypeAlias = tuple[Split | None, ...]
-"""For each dimension of a tensor, how it is split, if it is."""
+@dataclass(frozen=True)
+class Layout:
+    """How each dimension is split, if it is. A function without a mesh has None for it."""
 
+    mesh: int | None
+    splits: tuple[Split | None, ...]
 
-def whole(shape: Shape) -> Layout:
-    return (None,) * len(shape)
+    @classmethod
+    def whole(cls, mesh: int | None, shape: Shape) -> Layout:
+        return cls(mesh, (None,) * len(shape))
 
+    @property
+    def mesh_axes(self) -> set[int]:
+        return {mesh_axis for split in self.splits if split for mesh_axis in split.mesh_axes}
 
-def local_shape(shape: Shape, layout: Layout) -> Shape:
-    return tuple(split.length(size) if split else size for size, split in zip(shape, layout, strict=True))
+    def local_shape(self, shape: Shape) -> Shape:
+        return tuple(split.length(size) if split else size for size, split in zip(shape, self.splits, strict=True))
 
+    def offset(self, shape: Shape) -> Shape:
+        return tuple(split.start(size) if split else 0 for size, split in zip(shape, self.splits, strict=True))
 
-def block_of(shape: Shape, layout: Layout) -> Block:
-    return Block(local_offset(shape, layout), tuple(split.devices if split else 1 for split in layout))
+    def shard(self, shape: Shape) -> Shard:
+        return Shard(self.mesh, self.offset(shape), tuple(split.devices if split else 1 for split in self.splits))
 
+    def blocks(self, shape: Shape) -> Blocks:
+        assert self.mesh is not None
+        pairs = zip(shape, self.splits, strict=True)
+        return Blocks(
+            self.mesh, tuple((split.mesh_axes, split.chunk(size)) if split else ((), size) for size, split in pairs)
+        )
 
-def local_offset(shape: Shape, layout: Layout) -> Shape:
-    return tuple(split.start(size) if split else 0 for size, split in zip(shape, layout, strict=True))
+    def lost_axes(self, wanted: Layout) -> set[int]:
+        """The mesh axes along which a device lacks some of what it holds in the wanted layout, on the same mesh."""
+        pairs = zip(self.splits, wanted.splits, strict=True)
+        return {mesh_axis for have, want in pairs if have and not have.contains(want) for mesh_axis in have.mesh_axes}
+
+    def __str__(self) -> str:
+        return " and ".join(f"split along dimension {dim}" for dim, split in enumerate(self.splits) if split) or "whole"

@@ -1,106 +1,112 @@
-"""Gives every value a placement, from the few that are annotated.
+"""Gives every value a placement, from the few that are annotated, and records why.
 
-A split spreads along the factors of each operation, forwards and backwards, until it meets an annotation or another
-split on the same mesh axis. What no split reaches is replicated. Nothing here can conflict: where neighbours
-disagree, partitioning moves the data.
+First the meshes spread, along every use. Then each split spreads along the factors of the operations on its mesh,
+forwards and backwards, until it meets an annotation or another split on the same mesh axis. What no split reaches is
+replicated. Nothing here can conflict: where neighbours disagree, partitioning moves the data.
 """
 
 import dataclasses
-import fnmatch
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from api_schemas.mesh import Mesh
-from compiler.errors import UserError, suggestion
-from compiler.ir.graph import Function, Module, Operation
-from compiler.ir.placement import Placement
-from compiler.ir.scalar import Buffer
+from compiler.errors import UserError
+from compiler.ir.graph import Function, Module, Operation, Value
+from compiler.ir.placement import Placement, Reason
+from compiler.ir.stages import Origin
+from compiler.sharding.annotations import annotations_of, check_names
 from compiler.sharding.factors import choose, factors_of
+
+_Visit = Callable[[Operation, Collection[Value]], list[Value]]
+"""Lets an operation decide about those of the given values that are still open, and returns them."""
 
 
 def propagate(module: Module, requested: Mapping[str, str]) -> Module:
     """`requested` holds the mesh config's placements, by name or glob. They add to the module's annotations."""
-    names = {name for function in module.functions for name in function.names}
-    for pattern in requested:
-        if not _matching(pattern, names):
-            hint = suggestion(pattern, names) or "name a parameter or an assigned value, exactly or by glob"
-            raise UserError(f"the mesh config places {pattern!r}, which names no value", hint)
+    check_names(module, requested)
     if not module.meshes and not requested:
         return module
-
+    annotated = {function: annotations_of(function, requested, module.meshes) for function in module.functions}
+    # A function without annotations, such as one that only makes caches, joins the others on their mesh.
+    usual_mesh = next((placement.mesh for each in annotated.values() for placement, _ in each.values()), 0)
     functions, warnings = [], list(module.warnings)
-    for function in module.functions:
-        annotations = {**function.placements, **dict(_requested_placements(function, requested, module.meshes))}
+    for function, annotations in annotated.items():
         if not annotations:
             message = f"{function.name} has a mesh but no annotation, so everything is replicated"
             hint = "annotate a value with R.dist.annotate_sharding, or in the mesh config's placements"
             warnings.append(UserError(message, hint, function.location).diagnostic("warning"))
-        mesh = _only_mesh(function, annotations)
-        placements = _spread(function, annotations, mesh, len(module.meshes[mesh].shape))
-        functions.append(dataclasses.replace(function, placements=placements))
-    return Module(tuple(functions), module.meshes, tuple(warnings))
+        functions.append(_Propagation(function, annotations).run(module.meshes, usual_mesh))
+    return dataclasses.replace(module, functions=tuple(functions), warnings=tuple(warnings))
 
 
-def _matching(pattern: str, names: Mapping[str, object] | set[str]) -> list[str]:
-    return [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+class _Propagation:
+    def __init__(self, function: Function, annotations: Mapping[Value, tuple[Placement, str]]) -> None:
+        self._function, self._annotations = function, annotations
+        self._factors = {operation: factors_of(operation) for operation in function.dataflow}
+        self._users: defaultdict[Value, list[Operation]] = defaultdict(list)
+        self._users.update({value: [] for value in function.inputs + function.caches})
+        for operation in function.dataflow:
+            for value in operation.values:
+                self._users[value].append(operation)
 
+    def run(self, meshes: Sequence[Mesh], usual_mesh: int) -> Function:
+        mesh_of = self._spread_meshes(usual_mesh)
+        rank = max((len(meshes[mesh].shape) for mesh in mesh_of.values()), default=0)
+        spreads = [self._spread_splits(mesh_of, mesh_axis) for mesh_axis in range(rank)]
+        placements, reasons = {}, {}
+        for value, mesh in mesh_of.items():
+            own = spreads[: len(meshes[mesh].shape)]
+            placements[value] = Placement(mesh, tuple(split.get(value) for split, _ in own))
+            reasons[value] = tuple(because.get(value) for _, because in own)
+        return dataclasses.replace(self._function, placements=placements, reasons=reasons)
 
-def _requested_placements(
-    function: Function, requested: Mapping[str, str], meshes: Sequence[Mesh]
-) -> Iterator[tuple[Buffer, Placement]]:
-    """A later placement overrides an earlier one: exact names come last, after globs from the shortest up."""
-    for pattern in sorted(requested, key=lambda pattern: (pattern in function.names, len(pattern), pattern)):
-        for name in _matching(pattern, function.names):
-            value = function.names[name]
-            try:
-                yield value, Placement.parse(requested[pattern], meshes, len(value.shape))
-            except UserError as error:
-                raise UserError(f"the mesh config's placement of {name}: {error.message}", error.hint) from None
+    def _spread_meshes(self, usual_mesh: int) -> dict[Value, int]:
+        mesh_of: dict[Value, int] = {value: placement.mesh for value, (placement, _) in self._annotations.items()}
 
+        def visit(operation: Operation, values: Collection[Value]) -> list[Value]:
+            known = [mesh_of[value] for value in operation.values if value in mesh_of]
+            reached = [value for value in values if value not in mesh_of and known]
+            mesh_of.update(dict.fromkeys(reached, known[0]) if known else {})
+            return reached
 
-def _only_mesh(function: Function, annotations: Mapping[Buffer, Placement]) -> int:
-    first, *others = dict.fromkeys(placement.mesh for placement in annotations.values()) or [0]
-    if others:
-        elsewhere = {value for value, placement in annotations.items() if placement.mesh != first}
-        places = (operation.location for operation in function.dataflow if elsewhere.intersection(operation.results))
-        raise UserError(
-            f"{function.name} uses both mesh[{first}] and mesh[{others[0]}]; a function runs on one mesh",
-            "give each pipeline stage a function of its own",
-            next(places, function.location),
-        )
-    return first
+        self._flood(visit)
+        otherwise = next(iter(mesh_of.values()), usual_mesh)
+        return {value: mesh_of.get(value, otherwise) for value in self._users}
 
+    def _spread_splits(
+        self, mesh_of: Mapping[Value, int], mesh_axis: int
+    ) -> tuple[dict[Value, int | None], dict[Value, Reason]]:
+        split: dict[Value, int | None] = {}
+        reasons: dict[Value, Reason] = {}
+        for value, (placement, source) in self._annotations.items():
+            if mesh_axis < len(placement.dims):
+                split[value], reasons[value] = placement.dims[mesh_axis], Reason(source)
 
-def _spread(
-    function: Function, annotations: Mapping[Buffer, Placement], mesh: int, mesh_rank: int
-) -> dict[Buffer, Placement]:
-    factors = {operation: factors_of(operation) for operation in function.dataflow}
-    neighbours: defaultdict[Buffer, list[Operation]] = defaultdict(list, {value: [] for value in function.inputs})
-    for operation in function.dataflow:
-        for value in operation.operands + operation.results:
-            neighbours[value].append(operation)
-
-    def spread_over(mesh_axis: int) -> dict[Buffer, int | None]:
-        split = {value: placement.dims[mesh_axis] for value, placement in annotations.items()}
-
-        def visit(operation: Operation, values: tuple[Buffer, ...]) -> list[Buffer]:
-            factor = choose(operation, factors[operation], split.get)
+        def visit(operation: Operation, values: Collection[Value]) -> list[Value]:
+            here = {
+                value: split.get(value) for value in operation.values if mesh_of[value] == mesh_of[operation.values[0]]
+            }
+            if not (factor := choose(operation, self._factors[operation], here)):
+                return []
+            source = next(value for value, dim in factor.dims if value in here and here[value] == dim)
             reached = {
-                value: dim for value, dim in (factor.dims if factor else ()) if value in values and value not in split
+                value: dim for value, dim in factor.dims if value in values and value in here and value not in split
             }
             split.update(reached)
+            reasons.update(dict.fromkeys(reached, reasons[source].then(Origin(operation.op, operation.location))))
             return list(reached)
 
-        # One sweep forwards comes first, so that an annotation upstream of a value beats one downstream.
-        for operation in function.dataflow:
-            visit(operation, operation.results)
-        pending, waiting = deque(reversed(function.dataflow)), set(function.dataflow)
+        self._flood(visit)
+        return split, reasons
+
+    def _flood(self, visit: _Visit) -> None:
+        """One sweep forwards comes first, so that an annotation upstream of a value beats one downstream."""
+        operations = self._function.dataflow
+        for operation in operations:
+            visit(operation, operation.caches + operation.results)
+        pending, waiting = deque(reversed(operations)), set(operations)
         while pending:
             waiting.remove(operation := pending.popleft())
-            for value in visit(operation, operation.operands + operation.results):
-                pending += (again := [each for each in dict.fromkeys(neighbours[value]) if each not in waiting])
+            for value in visit(operation, operation.values):
+                pending += (again := [each for each in self._users[value] if each not in waiting])
                 waiting.update(again)
-        return split
-
-    splits = [spread_over(mesh_axis) for mesh_axis in range(mesh_rank)]
-    return {value: Placement(mesh, tuple(split.get(value) for split in splits)) for value in neighbours}

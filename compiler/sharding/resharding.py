@@ -1,33 +1,66 @@
-"""Keeps track of the shards of each value that a device holds, and moves data to get the ones that it lacks."""
+"""Keeps track of the shards of each value that a device holds, and plans the moves for those that it lacks.
 
-from collections.abc import Iterator, Mapping
+A move is made only when a step needs it, from the nearest layout at hand, and in one collective. So a partial sum
+stays partial until its reader is known, and one that is wanted split is never whole anywhere.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
+from api_schemas.manifest import CollectiveKind
+from compiler.ir.collectives import Collective
 from compiler.ir.scalar import Buffer
-from compiler.ir.stages import Collective, Origin, Step, copy
-from compiler.sharding.layout import Layout, local_offset, local_shape, whole
+from compiler.ir.stages import Origin, Step, copy
+from compiler.sharding.layout import Layout
+
+
+@dataclasses.dataclass(frozen=True)
+class Partial:
+    """The devices along some mesh axes each hold part of a reduction."""
+
+    shard: Buffer
+    layout: Layout
+    mesh_axes: tuple[int, ...]
+    reducer: str
+    origin: Origin
 
 
 class Shards:
-    """`homes` gives the layout that each value's placement asks for; any other is whole. Moves are added to `steps`."""
+    """`homes` gives the layout that each value's placement asks for. Moves are added to `steps`."""
 
-    def __init__(self, homes: Mapping[Buffer, Layout]) -> None:
+    def __init__(self, homes: Mapping[Buffer, Layout], names: Mapping[Buffer, str]) -> None:
         self.steps: list[Step] = []
         self.first: dict[Buffer, Buffer] = {}
-        """The shard of each value that its own op writes."""
-        self._homes = homes
+        """The first shard that is made of each value."""
+        self._homes, self._names = homes, names
         self._held: dict[Buffer, dict[Layout, Buffer]] = {}
+        self._partial: dict[Buffer, Partial] = {}
         self._history: list[tuple[Buffer, Layout]] = []
 
     def home(self, value: Buffer) -> Layout:
-        return self._homes.get(value, whole(value.shape))
+        return self._homes.get(value) or Layout.whole(None, value.shape)
 
     def hold(self, value: Buffer, layout: Layout) -> Buffer:
         """A new buffer for the device's part of `value`, which the caller fills."""
         name = f"{value.name}.{len(self._history)}" if value in self.first else value.name
-        shard = self._held.setdefault(value, {})[layout] = Buffer(name, local_shape(value.shape, layout), value.dtype)
+        shard = self._held.setdefault(value, {})[layout] = Buffer(name, layout.local_shape(value.shape), value.dtype)
         self.first.setdefault(value, shard)
         self._history.append((value, layout))
+        return shard
+
+    def hold_everywhere(self, value: Buffer, meshes: Iterable[int | None]) -> Buffer:
+        """Every device sees the whole of a constant, and cuts its block from there."""
+        self._held[value] = {Layout.whole(mesh, value.shape): value for mesh in meshes}
+        return self.first.setdefault(value, value)
+
+    def hold_partial(
+        self, value: Buffer, layout: Layout, mesh_axes: tuple[int, ...], reducer: str, origin: Origin
+    ) -> Buffer:
+        shard = Buffer(f"{value.name}.partial", layout.local_shape(value.shape), value.dtype)
+        self._partial[value] = Partial(shard, layout, mesh_axes, reducer, origin)
+        self._held[value] = {}
         return shard
 
     @contextmanager
@@ -39,29 +72,68 @@ class Shards:
         for value, layout in self._history[start:]:
             self._held[value].pop(layout, None)
 
-    def at_home(self, value: Buffer, origin: Origin) -> Buffer:
-        return self.get(value, self.home(value), origin)
-
-    def get(self, value: Buffer, wanted: Layout, origin: Origin) -> Buffer:
-        """Gathers each dimension that is split the wrong way, and then cuts out the device's own block."""
-        held = self._held[value]
+    def get(self, value: Buffer, wanted: Layout, user: Origin, why: str = "") -> Buffer:
+        """The device's part of `value` in the wanted layout. `why` adds to the cause of any collective."""
+        held, user = self._held[value], dataclasses.replace(user, mesh=wanted.mesh)
+        if not held:
+            self._resolve(value, self._partial[value], wanted)
         if wanted in held:
             return held[wanted]
-        layout = min(
-            held, key=lambda each: sum(split not in (None, want) for split, want in zip(each, wanted, strict=True))
+        layout = min(held, key=lambda each: _distance(each, wanted))
+        source, target = held[layout], self.hold(value, wanted)
+        if kind := _kind_of_move(layout, wanted):
+            need = f"on mesh[{layout.mesh}], but {user.op} runs on mesh[{wanted.mesh}]"
+            need = need if kind == "send" else f"{layout}, but {user.op} needs it {_unlike(layout, wanted)}"
+            blocks = layout.blocks(value.shape), wanted.blocks(value.shape)
+            cause = f"{self._names.get(value, 'a value')} is {need}{why}"
+            self.steps.append(Collective((user,), (target,), kind, source, value.shape, *blocks, cause))
+        else:
+            starts = zip(wanted.offset(value.shape), layout.offset(value.shape), strict=True)
+            self.steps.append(copy(source, target, (user,), tuple(want - have for want, have in starts)))
+        return target
+
+    def _resolve(self, value: Buffer, partial: Partial, wanted: Layout) -> None:
+        """Combines the partial results, into the wanted layout if that is split over their mesh axes."""
+        scatters = wanted.mesh == partial.layout.mesh and wanted.mesh_axes.issuperset(partial.mesh_axes)
+        layout = wanted if scatters else partial.layout
+        cause = f"{partial.origin.op} reduces an axis that is split, so each device holds a partial result"
+        self.steps.append(
+            Collective(
+                origins=(partial.origin,),
+                outputs=(self.hold(value, layout),),
+                kind="reduce_scatter" if scatters else "all_reduce",
+                source=partial.shard,
+                shape=value.shape,
+                before=partial.layout.blocks(value.shape),
+                after=layout.blocks(value.shape),
+                cause=cause + f", and it is wanted {wanted}" * scatters,
+                pending=partial.mesh_axes,
+                reducer=partial.reducer,
+            )
         )
-        for dim, split in enumerate(layout):
-            if split not in (None, wanted[dim]) and split:
-                source, layout = held[layout], (*layout[:dim], None, *layout[dim + 1 :])
-                cause = f"dimension {dim} of a value is split, but {origin.op} needs it " + (
-                    "split another way" if any(wanted) else "whole"
-                )
-                chunk = split.chunk(value.shape[dim])
-                target = self.hold(value, layout)
-                self.steps.append(
-                    Collective((origin,), (target,), "all_gather", source, split.mesh_axes, cause, dim=dim, chunk=chunk)
-                )
-        if layout != wanted:
-            cut = tuple(None if split else want for split, want in zip(layout, wanted, strict=True))
-            self.steps.append(copy(held[layout], self.hold(value, wanted), (origin,), local_offset(value.shape, cut)))
-        return held[wanted]
+
+
+def _kind_of_move(have: Layout, wanted: Layout) -> CollectiveKind | None:
+    """None if each device holds its new block already."""
+    if have.mesh != wanted.mesh:
+        return "send"
+    if not (lost := have.lost_axes(wanted)):
+        return None
+    pairs = zip(have.splits, wanted.splits, strict=True)
+    kept = {
+        mesh_axis
+        for old, new in pairs
+        if old and new and old.mesh_axes[: len(new.mesh_axes)] == new.mesh_axes != old.mesh_axes
+        for mesh_axis in new.mesh_axes
+    }
+    return "all_gather" if (lost - kept).isdisjoint(wanted.mesh_axes) else "all_to_all"
+
+
+def _distance(have: Layout, wanted: Layout) -> tuple[bool, int]:
+    """It grows with the share of its new block that a device has to fetch."""
+    shape = next((split.mesh_shape for split in have.splits if split), ())
+    return have.mesh != wanted.mesh, math.prod(shape[mesh_axis] for mesh_axis in have.lost_axes(wanted))
+
+
+def _unlike(have: Layout, wanted: Layout) -> str:
+    return f"{wanted}, in other parts" if str(have) == str(wanted) else str(wanted)

@@ -10,6 +10,7 @@ import numpy as np
 from api_schemas.manifest import Size, ValueInfo
 from shardforge.runtime.arrays import Array, numpy_dtype
 from shardforge.runtime.caches import KVCache
+from shardforge.runtime.shards import NOTHING
 from shardforge.runtime.sizes import evaluate
 
 Leaf: TypeAlias = Array | tuple[int, ...] | KVCache
@@ -34,14 +35,16 @@ def by_name(
     return given
 
 
-def leaves(param: ValueInfo, value: object) -> Iterator[tuple[str, Leaf]]:
+def leaves(param: ValueInfo, value: object, rank: int | None = None) -> Iterator[tuple[str, Leaf]]:
     """What is in one argument, by name, with each kind and dtype checked."""
     if param.fields is not None:
         if not isinstance(value, tuple | list) or len(value) != len(param.fields):
             came = f"one of {len(value)}" if isinstance(value, tuple | list) else type(value).__name__
             raise TypeError(f"{param.name} must be a tuple of {len(param.fields)}, not {came}")
         for field, item in zip(param.fields, value, strict=True):
-            yield from leaves(field, item)
+            yield from leaves(field, item, rank)
+    elif rank is not None and not param.is_on(rank):
+        yield param.name, NOTHING
     elif param.kind == "shape":
         yield param.name, _shape(param, value)
     elif param.kind == "cache":

@@ -7,13 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from api_schemas.manifest import FunctionInfo, ValueInfo
-from api_schemas.mesh import Mesh
 from shardforge.runtime.arguments import solve_symbols
 from shardforge.runtime.arrays import Array, Recycler, address, numpy_dtype
 from shardforge.runtime.caches import Caches, KVCache, lent
 from shardforge.runtime.native import Library
-from shardforge.runtime.shards import Block, Ranks
-from shardforge.runtime.sizes import evaluate_shape
+from shardforge.runtime.shards import NOTHING, Distribution, Ranks
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 """The whole shape of each leaf of the arguments, by name."""
@@ -29,23 +27,21 @@ class Sizing:
 
     symbols: Mapping[str, int]
     table: "ctypes.Array[ctypes.c_int64]"
-    shapes: Mapping[str, tuple[int, ...]]
-    blocks: Mapping[str, list[Block] | None]
-    local_shapes: Mapping[str, list[tuple[int, ...]]]
+    values: Mapping[str, Distribution]
 
 
 class Entry:
     """Buffers that are no parameters go by names that no parameter can have."""
 
-    def __init__(self, name: str, info: FunctionInfo, mesh: Mesh | None, library: Library, constants: Array) -> None:
-        self.name, self.info = name, info
-        self.ranks = Ranks(mesh)
+    def __init__(self, name: str, info: FunctionInfo, library: Library, constants: Array) -> None:
+        self.name, self.info, self.transport = name, info, library.transport
+        self.ranks = Ranks(name, info, library.transport)
         self.memory = Recycler()
         self.params = {leaf.name: leaf for param in info.params for leaf in param.leaves()}
         self.results = {f"<{leaf.name}>": leaf for result in info.results for leaf in result.leaves()}
         self.read_by_run = {*info.native.read_by_run, _PREPARED}
         self._library = library
-        self._constants = {_CONSTANTS: [constants] * len(self.ranks)}
+        self._constants = {_CONSTANTS: [constants] * len(self.ranks.local)}
         self._prepared = {
             _PREPARED: ValueInfo(name="", kind="tensor", shape=[info.native.prepared_bytes], dtype="uint8")
         }
@@ -60,12 +56,11 @@ class Entry:
         self.sizing = functools.lru_cache(256)(functools.partial(_sizing, info, passed | self._prepared, self.ranks))
 
     def _allocate(self, values: Mapping[str, ValueInfo], sizing: Sizing) -> dict[str, list[Array]]:
-        """A negative size is left for the native checks to refuse, since they can say which op it comes from."""
-        return {
-            name: [self.memory.allocate(shape, numpy_dtype(value.dtype)) for shape in sizing.local_shapes[name]]
-            for name, value in values.items()
-            if value.has_buffer
-        }
+        def shard(name: str, rank: int) -> Array:
+            shape = sizing.values[name].shapes[rank]
+            return NOTHING if shape is None else self.memory.allocate(shape, numpy_dtype(values[name].dtype))
+
+        return {name: [shard(name, rank) for rank in self.ranks.local] for name in values if values[name].has_buffer}
 
     def prepare(self, sizing: Sizing, weights: Shards) -> Shards:
         """Do the work on weights and constants alone."""
@@ -80,7 +75,7 @@ class Entry:
         if not self._caches:
             self._call("run", sizing, buffers, {})
             return results
-        caches = {name: caches.get(name) or [KVCache()] * len(self.ranks) for name in self._caches.values()}
+        caches = {name: caches.get(name) or [KVCache()] * len(self.ranks.local) for name in self._caches.values()}
         with lent(caches, self._library) as stores:
             self._call("run", sizing, buffers, stores)
         returned = {name: self._caches[each.cache] for name, each in self.results.items() if each.kind == "cache"}
@@ -89,25 +84,20 @@ class Entry:
     def _call(self, phase: str, sizing: Sizing, buffers: Shards, stores: Mapping[str, Sequence[int]]) -> None:
         pointers = [
             address(buffers[name][rank]) if name in buffers else stores[name][rank] if name in stores else 0
-            for rank in range(len(self.ranks))
+            for rank in range(len(self.ranks.local))
             for name in self._slots
         ]
-        if message := self._library.call(f"{self.info.native.prefix}_{phase}", sizing.table, pointers):
+        self.transport.agree(entry := f"{self.info.native.prefix}_{phase}", sizing.symbols)
+        if message := self._library.call(entry, sizing.table, pointers):
             sizes = ", ".join(f"{name} = {value}" for name, value in sizing.symbols.items())
             raise ValueError(f"{self.name}: {message}" + (f" (with {sizes})" if sizes else ""))
 
 
 def _sizing(info: FunctionInfo, values: Mapping[str, ValueInfo], ranks: Ranks, given: Shapes) -> Sizing:
     symbols = solve_symbols(values, dict(given))
-    shapes, blocks, local_shapes = {}, {}, {}
+    known = {}
     for name, value in values.items():
         with contextlib.suppress(KeyError):
-            local = [
-                evaluate_shape(value.shard.shape if value.shard else value.sizes, each)
-                for each in ranks.symbols(symbols)
-            ]
-            blocks[name] = ranks.blocks(value, symbols)
-            local_shapes[name] = [tuple(max(0, size) for size in shape) for shape in local]
-            shapes[name] = evaluate_shape(value.sizes, ranks.symbols(symbols)[0])
+            known[name] = ranks.distribution(value, symbols)
     table = (ctypes.c_int64 * len(info.native.symbols))(*(symbols.get(name, 0) for name in info.native.symbols))
-    return Sizing(symbols, table, shapes, blocks, local_shapes)
+    return Sizing(symbols, table, known)

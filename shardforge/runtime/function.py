@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from shardforge.runtime.arguments import Leaf, by_name, leaves, shape_of
 from shardforge.runtime.arrays import Array, dense
 from shardforge.runtime.caches import Caches, KVCache
 from shardforge.runtime.entry import Entry, Shapes, Shards, Sizing
-from shardforge.runtime.shards import join
+from shardforge.runtime.shards import NOTHING
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,13 @@ class Function:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         entry = self._entry
-        given = self._leaves(self._complete(args, kwargs))
-        sizing = entry.sizing(self._shapes(given))
-        results = self._run(sizing, self._split({**self._bound.waiting, **given}, sizing), self._caches(given))
+        with entry.transport.together():
+            given = self._leaves(self._complete(args, kwargs))
+            sizing = entry.sizing(self._shapes(given))
+            results = self._run(sizing, self._split({**self._bound.waiting, **given}, sizing), self._caches(given))
+        values = sizing.values
         return self._structure(
-            join(results[name], sizing.blocks[name], sizing.shapes[name], entry.memory)
-            if name in results
-            else sizing.shapes[name]
+            entry.ranks.join(results[name], values[name], entry.memory) if name in results else values[name].shape
             for name in entry.results
         )
 
@@ -57,18 +58,22 @@ class Function:
 
         Once all weights are bound, the work on them is done here, and only what that leaves is kept.
         """
+        with self._entry.transport.together():
+            return self._bind(arguments)
+
+    def _bind(self, arguments: Mapping[str, object]) -> Function:
         entry, bound = self._entry, self._bound
         given = self._leaves(by_name(entry.name, list(self._open), (), arguments))
         sizing = entry.sizing(shapes := self._shapes(given))
         arrays = {name: leaf for name, leaf in {**bound.waiting, **given}.items() if isinstance(leaf, np.ndarray)}
-        waiting = {name: array.copy() for name, array in arrays.items() if name not in sizing.blocks}
+        waiting = {name: array.copy() for name, array in arrays.items() if name not in sizing.values}
         weights = {name for name, param in entry.params.items() if param.weight}
         is_ready = weights <= {name for name, _ in shapes} and weights.isdisjoint(waiting)
 
         shards = dict(bound.shards)
         for name in arrays.keys() - waiting.keys():
             is_kept = not is_ready or name in entry.read_by_run
-            shards[name] = entry.ranks.split(arrays[name], sizing.blocks[name], copy=is_kept)
+            shards[name] = entry.ranks.split(arrays[name], sizing.values[name], copy=is_kept)
         if is_ready and not bound.is_prepared:
             shards |= entry.prepare(sizing, shards)
         if is_ready:
@@ -77,30 +82,48 @@ class Function:
         return Function(entry, Bound(bound.params.union(arguments), shapes, shards, waiting, is_ready, caches))
 
     def per_device(self, calls: Sequence[Sequence[Any]]) -> list[Any]:
-        """Takes each rank's own arguments, shards and copies alike, and returns each rank's own results."""
+        """Takes the arguments of each rank of this process, shards and copies alike, and returns their results.
+
+        Where a tensor is on a mesh that the rank is not part of, its argument is ignored and its result is None.
+        """
         entry = self._entry
-        if len(calls) != len(entry.ranks):
-            raise ValueError(f"{entry.name} runs on {len(entry.ranks)} devices, but got arguments for {len(calls)}")
+        with entry.transport.together():
+            columns = self._columns(calls)
+            sizing = self._sizing_of_shards(columns)
+            shards = {name: [*map(dense, column)] for name, column in _of_type(columns, np.ndarray).items()}
+            results = self._run(sizing, shards | self._split(self._bound.waiting, sizing), _of_type(columns, KVCache))
+        return [
+            self._structure(
+                results[name][at] if name in results else sizing.values[name].shape for name in entry.results
+            )
+            for at in range(len(calls))
+        ]
+
+    def _columns(self, calls: Sequence[Sequence[Any]]) -> dict[str, list[Leaf]]:
+        """Each leaf of the arguments, rank by rank."""
+        entry = self._entry
+        if len(calls) != len(entry.ranks.local):
+            raise ValueError(
+                f"{entry.name} runs on {len(entry.ranks.local)} devices here, but got arguments for {len(calls)}"
+            )
         if not all(isinstance(call, tuple | list) for call in calls):
             raise TypeError(f"{entry.name} needs a tuple of arguments for each device")
-        given = [self._leaves(self._complete(call, {})) for call in calls]
-        local_shapes = {name: [shape_of(each[name]) for each in given] for name in given[0]}
-        whole = tuple(
-            (name, entry.ranks.whole_shape(entry.params[name], shapes)) for name, shapes in local_shapes.items()
-        )
-        sizing = entry.sizing(self._bound.shapes + whole)
-        for name, shapes in local_shapes.items():
-            if shapes != sizing.local_shapes[name]:
-                raise ValueError(
-                    f"{name} must have the shapes {sizing.local_shapes[name]} on the devices, not {shapes}"
-                )
-        columns = {name: [each[name] for each in given] for name in given[0]}
-        shards = {name: [*map(dense, column)] for name, column in _of_type(columns, np.ndarray).items()}
-        results = self._run(sizing, shards | self._split(self._bound.waiting, sizing), _of_type(columns, KVCache))
-        return [
-            self._structure(results[name][rank] if name in results else sizing.shapes[name] for name in entry.results)
-            for rank in range(len(calls))
+        given = [
+            self._leaves(self._complete(call, {}), rank) for call, rank in zip(calls, entry.ranks.local, strict=True)
         ]
+        return {name: [each[name] for each in given] for name in given[0]}
+
+    def _sizing_of_shards(self, columns: Mapping[str, Sequence[Leaf]]) -> Sizing:
+        entry, ranks = self._entry, self._entry.ranks
+        local = {
+            name: [None if leaf is NOTHING else shape_of(leaf) for leaf in column] for name, column in columns.items()
+        }
+        whole = tuple((name, ranks.whole_shape(entry.params[name], shapes)) for name, shapes in local.items())
+        sizing = entry.sizing(self._bound.shapes + whole)
+        for name, shapes in local.items():
+            if shapes != (expected := [sizing.values[name].shapes[rank] for rank in ranks.local]):
+                raise ValueError(f"{name} must have the shapes {expected} on the devices, not {shapes}")
+        return sizing
 
     def __repr__(self) -> str:
         return f"<shardforge function {self._entry.name}({', '.join(self._open)})>"
@@ -112,20 +135,21 @@ class Function:
             raise TypeError(f"{self._entry.name} takes ({', '.join(self._open)}), but got no {missing}")
         return arguments
 
-    def _leaves(self, arguments: Mapping[str, object]) -> dict[str, Leaf]:
-        return dict(
-            leaf for name, param in self._open.items() if name in arguments for leaf in leaves(param, arguments[name])
-        )
+    def _leaves(self, arguments: Mapping[str, object], rank: int | None = None) -> dict[str, Leaf]:
+        given = (leaves(param, arguments[name], rank) for name, param in self._open.items() if name in arguments)
+        return dict(itertools.chain.from_iterable(given))
 
     def _shapes(self, given: Mapping[str, Leaf]) -> Shapes:
         return self._bound.shapes + tuple([(name, shape_of(leaf)) for name, leaf in given.items()])
 
     def _split(self, given: Mapping[str, Leaf], sizing: Sizing) -> dict[str, list[Array]]:
         split = self._entry.ranks.split
-        return {name: split(leaf, sizing.blocks[name]) for name, leaf in given.items() if isinstance(leaf, np.ndarray)}
+        return {name: split(leaf, sizing.values[name]) for name, leaf in given.items() if isinstance(leaf, np.ndarray)}
 
     def _caches(self, given: Mapping[str, Leaf]) -> Caches:
-        return {name: [leaf] * len(self._entry.ranks) for name, leaf in given.items() if isinstance(leaf, KVCache)}
+        return {
+            name: [leaf] * len(self._entry.ranks.local) for name, leaf in given.items() if isinstance(leaf, KVCache)
+        }
 
     def _run(self, sizing: Sizing, given: Shards, caches: Caches) -> Mapping[str, Sequence[Any]]:
         inputs = {**self._bound.shards, **given}
@@ -147,6 +171,8 @@ def _nest(results: Sequence[ValueInfo], flat: Iterator[Leaf]) -> tuple[Any, ...]
 
 
 def _result(info: ValueInfo, leaf: Leaf) -> Any:
+    if leaf is NOTHING:
+        return None
     if info.kind != "scalar" or isinstance(leaf, KVCache):
         return leaf
     return leaf[0] if isinstance(leaf, tuple) else leaf.item()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shardforge.artifact import Artifact, ArtifactError
+from shardforge.runtime.transport import Transport
 
 # A library is never unloaded, so loading an artifact again finds the one that is there.
 _LOADED: dict[str, ctypes.CDLL] = {}
@@ -16,8 +17,9 @@ _RESOURCE_ERRORS = ("out of memory", "out of threads")
 class Library:
     """Any number of threads may call at once: each takes a context that is idle, or makes one."""
 
-    def __init__(self, artifact: Artifact, threads: int) -> None:
+    def __init__(self, artifact: Artifact, threads: int, transport: Transport) -> None:
         self.compiler = artifact.info.compiler
+        self.transport = transport
         self._threads = threads
         self.native = _open(artifact)
         self._idle: list[int] = []
@@ -32,6 +34,7 @@ class Library:
             context = library.shardforge_create(self._threads)
             if not context:
                 raise MemoryError from None
+            self.transport.connect(library, context)
         try:
             handle = ctypes.c_void_p(context)
             if not getattr(library, entry)(handle, sizes, (ctypes.c_void_p * len(pointers))(*pointers)):

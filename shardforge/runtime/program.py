@@ -10,6 +10,7 @@ from shardforge.artifact import Artifact, ArtifactError
 from shardforge.runtime.entry import Entry
 from shardforge.runtime.function import Bound, Function
 from shardforge.runtime.native import Library
+from shardforge.runtime.transport import Transport
 
 _MOST_THREADS = 4096
 
@@ -17,18 +18,17 @@ _MOST_THREADS = 4096
 class Program(Mapping[str, Function]):
     """The functions of a loaded artifact, by name. Its threads end when nothing refers to it or to them."""
 
-    def __init__(self, artifact: Artifact, threads: int) -> None:
+    def __init__(self, artifact: Artifact, threads: int, transport: Transport) -> None:
         self.artifact = artifact
         self.threads = threads
-        info, library = artifact.info, Library(artifact, threads)
+        info, library = artifact.info, Library(artifact, threads, transport)
         weights = artifact.read("weights.safetensors") if "weights.safetensors" in info.files else b""
-        self._functions = {}
-        for name, function in info.functions.items():
-            mesh = None if function.mesh is None else info.meshes[function.mesh]
-            # Where constants are the only weights, binding nothing does the work on them.
-            self._functions[name] = Function(
-                Entry(name, function, mesh, library, np.frombuffer(weights, np.uint8)), Bound()
-            ).bind()
+        constants = np.frombuffer(weights, np.uint8)
+        # Where constants are the only weights, binding nothing does the work on them.
+        self._functions = {
+            name: Function(Entry(name, function, library, constants), Bound()).bind()
+            for name, function in info.functions.items()
+        }
 
     def __getitem__(self, name: str) -> Function:
         if name not in self._functions:
@@ -54,4 +54,4 @@ def load(artifact_or_path: Artifact | str | os.PathLike[str], threads: int | Non
             f"the artifact is for {artifact.info.target}, which this machine cannot run; "
             f"compile it for {' or '.join(runnable_targets()) or 'another machine'}"
         )
-    return Program(artifact, threads)
+    return Program(artifact, threads, Transport())

@@ -1,55 +1,83 @@
 """Cuts whole arrays into the shards of each rank, and joins them again."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from api_schemas.manifest import POSITION, ValueInfo
-from api_schemas.mesh import Mesh
+import numpy as np
+
+from api_schemas.manifest import FunctionInfo, ValueInfo
 from shardforge.runtime.arrays import Array, Recycler, dense, snapshot
 from shardforge.runtime.sizes import Symbols, evaluate_shape
+from shardforge.runtime.transport import Transport
 
-Block = tuple[slice, ...]
+Shape = tuple[int, ...]
+
+NOTHING = np.empty(0, np.uint8)
+"""What a rank holds of a value on a mesh that it is not part of."""
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """A value's whole shape, and each rank's part of it."""
+
+    shape: Shape
+    shapes: Sequence[Shape | None]
+    blocks: Sequence[tuple[slice, ...]] | None
+    """None if each rank that holds anything holds it all."""
 
 
 class Ranks:
-    """The devices of a mesh in the order of their ids, or the one device of a function that has no mesh."""
+    """A function's ranks. Lists of shards have an item for each of the `local` ones."""
 
-    def __init__(self, mesh: Mesh | None) -> None:
-        devices = mesh.device_ids if mesh else (0,)
-        self._positions = [devices.index(device) for device in sorted(devices)]
+    def __init__(self, name: str, info: FunctionInfo, transport: Transport) -> None:
+        self.count = len(info.devices)
+        self.local = transport.local_ranks(name, self.count)
+        self._info, self._transport = info, transport
 
-    def __len__(self) -> int:
-        return len(self._positions)
+    def distribution(self, value: ValueInfo, symbols: Symbols) -> Distribution:
+        """A negative size is left for the native checks to refuse, since they can say which op it comes from."""
+        by_rank = [self._info.symbols_at(rank, symbols) for rank in range(self.count)]
+        local = value.shard.shape if value.shard else value.sizes
+        shapes = [tuple(max(0, size) for size in evaluate_shape(local, each)) for each in by_rank]
+        blocks = None
+        if value.shard:
+            starts = [evaluate_shape(value.shard.offset, each) for each in by_rank]
+            blocks = [
+                tuple(slice(at, at + size) for at, size in zip(*pair, strict=True))
+                for pair in zip(starts, shapes, strict=True)
+            ]
+        held = [shape if value.is_on(rank) else None for rank, shape in enumerate(shapes)]
+        return Distribution(evaluate_shape(value.sizes, by_rank[self.local[0]]), held, blocks)
 
-    def symbols(self, symbols: Symbols) -> list[Symbols]:
-        return [{**symbols, POSITION: position} for position in self._positions]
-
-    def blocks(self, value: ValueInfo, symbols: Symbols) -> list[Block] | None:
-        """The part of the whole that each rank holds, or None if each holds it all."""
-        if value.shard is None:
-            return None
-        shard = value.shard
-        bounds = [
-            (evaluate_shape(shard.offset, each), evaluate_shape(shard.shape, each)) for each in self.symbols(symbols)
-        ]
-        return [tuple(slice(start, start + size) for start, size in zip(*pair, strict=True)) for pair in bounds]
-
-    def split(self, array: Array, blocks: Sequence[Block] | None, copy: bool = False) -> list[Array]:
+    def split(self, array: Array, where: Distribution, copy: bool = False) -> list[Array]:
         """With `copy`, later changes to the array do not reach the shards."""
-        take = snapshot if copy else dense
-        return [take(array)] * len(self) if blocks is None else [take(array[block]) for block in blocks]
+        take, holds = snapshot if copy else dense, [where.shapes[rank] is not None for rank in self.local]
+        if where.blocks is None:
+            whole = take(array) if any(holds) else NOTHING
+            return [whole if each else NOTHING for each in holds]
+        return [
+            take(array[where.blocks[rank]]) if each else NOTHING for rank, each in zip(self.local, holds, strict=True)
+        ]
 
-    def whole_shape(self, value: ValueInfo, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    def join(self, shards: Sequence[Array], where: Distribution, memory: Recycler) -> Array:
+        if where.blocks is None and None not in where.shapes:
+            return shards[0]
+        held = [
+            (rank, shard)
+            for rank, shard in enumerate(self._transport.collect(shards))
+            if where.shapes[rank] is not None
+        ]
+        if where.blocks is None:
+            return held[0][1]
+        whole = memory.allocate(where.shape, held[0][1].dtype)
+        for rank, shard in held:
+            whole[where.blocks[rank]] = shard
+        return whole
+
+    def whole_shape(self, value: ValueInfo, local: Sequence[Shape | None]) -> Shape:
         """The shape of the tensor that has shards of these shapes, if they fit together at all."""
+        shapes = [shape for shape in self._transport.collect(local) if shape is not None]
         if value.shard is None or any(len(shape) != len(value.shard.shape) for shape in shapes):
             return shapes[0]
         totals = map(sum, zip(*shapes, strict=True))
-        return tuple(total * parts // len(self) for total, parts in zip(totals, value.shard.parts, strict=True))
-
-
-def join(shards: Sequence[Array], blocks: Sequence[Block] | None, shape: tuple[int, ...], memory: Recycler) -> Array:
-    if blocks is None:
-        return shards[0]
-    whole = memory.allocate(shape, shards[0].dtype)
-    for block, shard in zip(blocks, shards, strict=True):
-        whole[block] = shard
-    return whole
+        return tuple(total * parts // len(shapes) for total, parts in zip(totals, value.shard.parts, strict=True))

@@ -43,6 +43,8 @@ def _evaluate(node: ast.expr, symbols: Symbols) -> int:
             return value
         case ast.Name(id=name):
             return symbols[name]
+        case ast.Subscript():
+            return symbols[ast.unparse(node)]
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             return -_evaluate(operand, symbols)
         case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:

@@ -3,54 +3,43 @@
 from collections.abc import Mapping, Sequence
 
 from api_schemas.manifest import FunctionInfo
-from api_schemas.mesh import Mesh
+from compiler.codegen.llvm.communication import describe_move, record
 from compiler.codegen.llvm.expressions import ExpressionPrinter
 from compiler.codegen.llvm.routines import RoutinePrinter
 from compiler.codegen.llvm.writer import I8, I32, I64, POINTER, VOID, FunctionWriter, ModuleWriter, Value, integer
 from compiler.ir.branches import Branch, all_steps
 from compiler.ir.caches import Append, CacheStep, Create, View
-from compiler.ir.dtypes import DType
+from compiler.ir.collectives import Collective
 from compiler.ir.index import product
 from compiler.ir.loops import THREADS, Launch
 from compiler.ir.node import substitute
 from compiler.ir.plan import Phase, Plan
-from compiler.ir.scalar import Buffer, Load
-from compiler.ir.shapes import DEVICE, MAX_RANK
-from compiler.ir.stages import Cache, Collective, Require, Step
+from compiler.ir.ranks import position_in
+from compiler.ir.scalar import Buffer, Expr, Load, below
+from compiler.ir.shapes import MAX_RANK
+from compiler.ir.stages import Cache, Require, Step
 from compiler.machine import Machine
 from compiler.passes.memory import end_to_end
 
 _STEPS_PER_PART = 32
 """A long plan is printed as many functions, because LLVM's time grows faster than the length of one."""
 
-# In the order of the runtime's `enum sf_reducer` and `enum sf_dtype`.
-_REDUCERS = ("sum", "prod", "min", "max")
-_DTYPES = tuple(
-    map(DType, ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float32", "float64"))
-)
 
-
-def print_module(
-    plans: Sequence[Plan], functions: Mapping[str, FunctionInfo], meshes: Sequence[Mesh], machine: Machine
-) -> str:
+def print_module(plans: Sequence[Plan], functions: Mapping[str, FunctionInfo], machine: Machine) -> str:
     routines = RoutinePrinter(ModuleWriter(), machine)
     for plan, info in zip(plans, functions.values(), strict=True):
-        prefix, mesh = info.native.prefix, None if info.mesh is None else meshes[info.mesh]
-        _print_prepared_bytes(routines, f"{prefix}_prepared_bytes", plan)
-        _print_entry(routines, f"{prefix}_prepare", plan, plan.prepare, mesh)
-        _print_entry(routines, f"{prefix}_run", plan, plan.run, mesh)
+        _print_prepared_bytes(routines, f"{info.native.prefix}_prepared_bytes", plan)
+        _print_entry(routines, f"{info.native.prefix}_prepare", plan, plan.prepare)
+        _print_entry(routines, f"{info.native.prefix}_run", plan, plan.run)
     return routines.module.text()
 
 
-def _print_entry(routines: RoutinePrinter, name: str, plan: Plan, phase: Phase, mesh: Mesh | None) -> None:
+def _print_entry(routines: RoutinePrinter, name: str, plan: Plan, phase: Phase) -> None:
     """The exported function that runs one phase on every rank."""
-    module = routines.module
     table = _print_parts(routines, name, plan, (phase,))
-    shape, devices = (mesh.shape, mesh.device_ids) if mesh else ((1,), (0,))
-    ranks = {device: rank for rank, device in enumerate(sorted(devices))}
-    description = module.integers([len(devices), len(shape), *shape, *(ranks[device] for device in devices)])
-    out = FunctionWriter(module, name, I32, [POINTER, POINTER, POINTER])
-    out.finish(out.call("sf_call", I32, *out.parameters, integer(plan.slots), description, table), exported=True)
+    out = FunctionWriter(routines.module, name, I32, [POINTER, POINTER, POINTER])
+    counts = map(integer, (plan.slots, len(plan.program.ranks.devices)))
+    out.finish(out.call("sf_call", I32, *out.parameters, *counts, table), exported=True)
 
 
 def _print_parts(routines: RoutinePrinter, name: str, plan: Plan, phases: tuple[Phase, ...]) -> Value:
@@ -64,17 +53,19 @@ def _print_parts(routines: RoutinePrinter, name: str, plan: Plan, phases: tuple[
 
 
 def _print_prepared_bytes(routines: RoutinePrinter, name: str, plan: Plan) -> None:
-    """What the first device needs, whose shards are the largest."""
-    out = FunctionWriter(routines.module, name, I64, [POINTER])
-    printer = _printer_with_sizes(out, routines.machine, plan, out.parameters[0], integer(0))
+    out = FunctionWriter(routines.module, name, I64, [POINTER, I64])
+    printer = _printer_with_sizes(out, routines.machine, plan, *out.parameters)
     out.finish(printer.index(plan.prepared_bytes), exported=True)
 
 
 def _printer_with_sizes(
-    out: FunctionWriter, machine: Machine, plan: Plan, sizes: Value, position: Value
+    out: FunctionWriter, machine: Machine, plan: Plan, sizes: Value, rank: Value
 ) -> ExpressionPrinter:
     printer = ExpressionPrinter(out, machine)
-    printer.bind(DEVICE, position)
+    for mesh in (ranks := plan.program.ranks).meshes:
+        printer.bind(
+            position_in(mesh), out.load(I64, out.address(out.module.integers(ranks.positions(mesh)), I64, rank))
+        )
     for number, symbol in enumerate(plan.program.symbols):
         printer.bind(symbol, out.load(I64, out.address(sizes, I64, integer(number))))
     return printer
@@ -84,10 +75,10 @@ class _Part:
     """One `sf_part`. It returns at the first step that fails."""
 
     def __init__(self, routines: RoutinePrinter, name: str, plan: Plan, phases: tuple[Phase, ...]) -> None:
-        self._routines, self._plan, self._phases = routines, plan, phases
+        self._routines, self._plan, self._phases, self._ranks = routines, plan, phases, plan.program.ranks
         self._out = out = FunctionWriter(routines.module, name, VOID, [POINTER, POINTER, POINTER, I64, I64])
-        self._rank, self._sizes, self._buffers, threads, position = out.parameters
-        self._printer = _printer_with_sizes(out, routines.machine, plan, self._sizes, position)
+        self._rank, self._sizes, self._buffers, threads, number = out.parameters
+        self._printer = _printer_with_sizes(out, routines.machine, plan, self._sizes, number)
         self._printer.bind(THREADS, threads)
         self._workspaces: dict[int, Value] = {}
 
@@ -127,34 +118,30 @@ class _Part:
             out.store(argument, out.address(self._arguments, I64, integer(slot)))
         sizes = dict(zip(kernel.sizes, step.sizes, strict=True))
         tasks, scratch = map(printer.index, substitute((kernel.task.extent, end_to_end(kernel.scratch)[1]), sizes))
-        tasks = out.select(printer.value(step.when), tasks, integer(0))
+        tasks = out.select(printer.value(step.when & self._runs_here(step)), tasks, integer(0))
         self._call("sf_launch", self._routines.address(kernel), self._arguments, tasks, scratch)
 
     def _collective(self, step: Collective) -> None:
-        (target,), index = step.outputs, self._printer.index
-        group = integer(sum(1 << mesh_axis for mesh_axis in step.mesh_axes))
-        pointers = self._pointer(step.source), self._pointer(target)
-        if step.kind == "all_reduce":
-            dtype = _DTYPES.index(DType.UINT8 if target.dtype is DType.BOOL else target.dtype)
-            codes = integer(dtype), integer(_REDUCERS.index(step.reducer))
-            self._call("sf_all_reduce", group, *pointers, index(target.size), *codes)
-        else:
-            rows, index_bytes = (
-                product(target.shape[: step.dim]),
-                product(target.shape[step.dim + 1 :]) * target.dtype.bytes,
-            )
-            lengths = step.chunk * index_bytes, target.shape[step.dim] * index_bytes
-            self._call("sf_all_gather", group, *pointers, index(rows), *map(index, lengths))
+        pointers = self._pointer(step.source), self._pointer(step.outputs[0])
+        function = "sf_all_reduce" if step.kind == "all_reduce" else "sf_exchange"
+        self._call(function, describe_move(self._printer, step, self._ranks), *pointers)
+
+    def _holds(self, step: Branch) -> Value:
+        """Ranks in different arms would meet in no collective, and those of other meshes do not have the condition."""
+        out, condition = self._out, step.condition
+        if not isinstance(condition, Load):
+            return self._printer.value(condition)
+        is_here = self._printer.value(self._runs_here(step))
+        address = out.select(is_here, self._pointer(condition.buffer), out.module.integers([0]))
+        holds = out.compare("icmp ne", out.load(I8, address, 1), integer(0, I8))
+        if self._ranks.presence(step.mesh) == 1 and not any(isinstance(each, Collective) for each in all_steps([step])):
+            return holds
+        vote = record(out, [out.select(is_here, out.convert("zext", holds, I64), integer(-1))])
+        self._call("sf_agree", vote, self._message(step, "the condition differs between the devices"))
+        return out.compare("icmp ne", out.load(I64, vote), integer(0))
 
     def _branch(self, step: Branch, name: str) -> None:
-        out, condition = self._out, step.condition
-        if isinstance(condition, Load):
-            holds = out.compare("icmp ne", out.load(I8, self._pointer(condition.buffer), 1), integer(0, I8))
-            if any(isinstance(inner, Collective) for inner in all_steps([step])):
-                message = self._message(step, "the condition differs between the devices")
-                self._call("sf_agree", out.convert("zext", holds, I64), message)
-        else:
-            holds = self._printer.value(condition)
+        out, holds = self._out, self._holds(step)
         tables = [
             _print_parts(self._routines, f"{name}.{side}", self._plan, (*self._phases, arm))
             for side, arm in enumerate(self._phases[-1].arms[step])
@@ -162,11 +149,17 @@ class _Part:
         self._call("sf_run", self._sizes, self._buffers, out.select(holds, *tables))
 
     def _on_cache(self, function: str, step: CacheStep, rows: Buffer, *arguments: Value) -> None:
-        out, sizes = self._out, (rows.dtype.bytes, len(rows.shape), *rows.shape)
-        description = out.stack_slot(I64, 3 + MAX_RANK)
-        for slot, field in enumerate((out.module.string(rows.dtype), *map(self._printer.index, sizes))):
-            out.store(field, out.address(description, I64, integer(slot)))
-        self._call(function, self._cache(step.cache), self._message(step, step.cache.label), description, *arguments)
+        out, share = self._out, step.share
+        shape = (rows.shape[0], *(share.row_shape or rows.shape[1:]), *[0] * (MAX_RANK - len(rows.shape)))
+        sizes = map(self._printer.index, (product(rows.shape[1:]) * rows.dtype.bytes, len(rows.shape), *shape))
+        description = record(out, [*map(out.module.string, (rows.dtype, share.description)), *sizes])
+        with out.when(self._printer.value(self._runs_here(step))), self._printer.block():
+            self._call(
+                function, self._cache(step.cache), self._message(step, step.cache.label), description, *arguments
+            )
+
+    def _runs_here(self, step: Step) -> Expr:
+        return below(0, self._ranks.presence(step.mesh))
 
     def _message(self, step: Step, text: str) -> Value:
         location = step.origins[0].location

@@ -85,7 +85,12 @@ static void describe(const sf_rows *type, char text[TYPE_TEXT]) {
 static int check(sf_rank *rank, const sf_rows *held, const char *name, const char *use, const sf_rows *type, int first) {
   bool agrees = held->rank == type->rank && strcmp(held->dtype, type->dtype) == 0;
   for (int64_t dim = first; agrees && dim < type->rank; dim++) agrees = held->shape[dim] == type->shape[dim];
-  if (agrees) return 0;
+  if (agrees && strcmp(held->share, type->share) == 0) return 0;
+  if (agrees) {
+    const char *text = "%s holds its rows %s, but this function keeps them %s; give it one placement in all functions";
+    snprintf(rank->message, sizeof rank->message, text, name, held->share, type->share);
+    return fail(rank, rank->message);
+  }
   char has[TYPE_TEXT], wanted[TYPE_TEXT];
   describe(held, has);
   describe(type, wanted);
@@ -95,9 +100,8 @@ static int check(sf_rank *rank, const sf_rows *held, const char *name, const cha
 
 /* The size of `count` rows, or -1 if no memory is that large. */
 static int64_t bytes_of(const sf_rows *type, int64_t count) {
-  int64_t bytes = count;
-  for (int64_t dim = 0; dim < type->rank; dim++)
-    if (__builtin_mul_overflow(bytes, dim ? type->shape[dim] : type->element_bytes, &bytes)) return -1;
+  int64_t bytes;
+  if (__builtin_mul_overflow(count, type->row_bytes, &bytes)) return -1;
   return bytes >> 60 ? -1 : bytes;
 }
 
@@ -118,6 +122,13 @@ static int add(sf_rank *rank, shardforge_cache *cache, const char *rows, int64_t
   cache->held.shape[0] += count;
   if (cache->memory.start != old.start) free(old.start);
   return 0;
+}
+
+/* A cache without rows has no layout yet, whichever function made it. */
+static void adopt_share(sf_rows *held, const sf_rows *type) {
+  if (held->shape[0]) return;
+  held->share = type->share;
+  held->row_bytes = type->row_bytes;
 }
 
 static sf_rows none_of(const sf_rows *type) {
@@ -141,6 +152,7 @@ int sf_cache_create(sf_rank *rank, shardforge_cache *cache, const char *name, co
 int sf_cache_append(sf_rank *rank, shardforge_cache *cache, const char *name, const sf_rows *type, const char *rows) {
   if (take(rank, cache, name)) return 1;
   if (!cache->held.dtype) cache->held = none_of(type);
+  adopt_share(&cache->held, type);
   return check(rank, &cache->held, name, "the rows to append are", type, 1) ||
          add(rank, cache, rows, type->shape[0], cache->held.shape[0] + type->shape[0]);
 }
@@ -148,5 +160,6 @@ int sf_cache_append(sf_rank *rank, shardforge_cache *cache, const char *name, co
 int sf_cache_view(sf_rank *rank, shardforge_cache *cache, const char *name, const sf_rows *type) {
   if (take(rank, cache, name)) return 1;
   sf_rows held = cache->held.dtype ? cache->held : none_of(type);
+  adopt_share(&held, type);
   return check(rank, &held, name, "the view is", type, 0);
 }

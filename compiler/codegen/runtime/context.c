@@ -3,11 +3,13 @@
 
 const char SF_OUT_OF_MEMORY[] = "out of memory";
 static const char OUT_OF_THREADS[] = "out of threads";
+static const char WRONG_RANKS[] = "the function has another count of ranks than the transport";
 
 struct shardforge_context {
   int64_t threads;
   int64_t forks;
   const char *error;
+  shardforge_transport transport;
   sf_team *teams;
 };
 
@@ -17,25 +19,27 @@ static void count_fork(void) { forks++; }
 __attribute__((constructor)) static void watch_forks(void) { __register_atfork(NULL, NULL, count_fork, NULL); }
 
 static void team_destroy(sf_team *team, bool has_threads) {
-  for (sf_rank *rank = team->ranks; rank < team->ranks + team->mesh->devices; rank++) {
+  for (sf_rank *rank = team->ranks; rank < team->ranks + team->local_count; rank++) {
     if (has_threads) pool_stop(&rank->pool);
     for (int depth = 0; depth < WORKSPACES; depth++) free(rank->workspaces[depth].start);
     free(rank->scratch.start);
+    free(rank->staging.start);
+    free(rank->share.start);
   }
   if (has_threads) pool_stop(&team->pool);
   free(team);
 }
 
-static sf_team *team_create(const sf_mesh *mesh, int64_t threads) {
-  sf_team *team = calloc(1, sizeof(sf_team) + mesh->devices * sizeof(sf_rank));
+static sf_team *team_create(int64_t count, int64_t threads, const shardforge_transport *transport) {
+  int64_t local_count = transport ? 1 : count;
+  sf_team *team = calloc(1, sizeof(sf_team) + local_count * sizeof(sf_rank));
   if (!team) return NULL;
-  team->mesh = mesh;
-  bool started = pool_start(&team->pool, mesh->devices);
-  for (int64_t position = 0; started && position < mesh->devices; position++) {
-    sf_rank *rank = &team->ranks[mesh->table[mesh->axes + position]];
+  *team = (sf_team){.count = count, .local_count = local_count, .transport = transport};
+  bool started = pool_start(&team->pool, local_count);
+  for (sf_rank *rank = team->ranks; started && rank < team->ranks + local_count; rank++) {
     rank->team = team;
-    rank->position = position;
-    started = pool_start(&rank->pool, threads > mesh->devices ? threads / mesh->devices : 1);
+    rank->number = transport ? transport->rank : rank - team->ranks;
+    started = pool_start(&rank->pool, threads > local_count ? threads / local_count : 1);
   }
   if (started) return team;
   team_destroy(team, true);
@@ -50,11 +54,11 @@ static void drop_teams(shardforge_context *context) {
   context->forks = forks;
 }
 
-static sf_team *team_for(shardforge_context *context, const sf_mesh *mesh) {
+static sf_team *team_for(shardforge_context *context, int64_t ranks, const shardforge_transport *transport) {
   if (context->forks != forks) drop_teams(context);
   sf_team *team = context->teams;
-  while (team && team->mesh != mesh) team = team->next;
-  if (!team && (team = team_create(mesh, context->threads))) {
+  while (team && team->count != ranks) team = team->next;
+  if (!team && (team = team_create(ranks, context->threads, transport))) {
     team->next = context->teams;
     context->teams = team;
   }
@@ -65,6 +69,11 @@ EXPORTED shardforge_context *shardforge_create(int threads) {
   shardforge_context *context = calloc(1, sizeof *context);
   if (context) context->threads = threads;
   return context;
+}
+
+EXPORTED void shardforge_connect(shardforge_context *context, const shardforge_transport *transport) {
+  drop_teams(context);
+  context->transport = *transport;
 }
 
 EXPORTED void shardforge_destroy(shardforge_context *context) {
@@ -83,7 +92,7 @@ typedef struct {
 } call;
 
 int sf_run(sf_rank *rank, const int64_t *sizes, void *const *buffers, sf_part *const *parts) {
-  for (; *parts && !rank->team->error; parts++) (*parts)(rank, sizes, buffers, rank->pool.helpers + 1, rank->position);
+  for (; *parts && !rank->team->error; parts++) (*parts)(rank, sizes, buffers, rank->pool.helpers + 1, rank->number);
   return rank->team->error != NULL;
 }
 
@@ -93,17 +102,35 @@ static void run_rank(void *job, int64_t number, int64_t thread) {
   sf_run(&call->team->ranks[number], call->sizes, call->buffers + number * call->slots, call->parts);
 }
 
-int sf_call(shardforge_context *context, const int64_t *sizes, void *const *buffers, int64_t slots,
-            const sf_mesh *mesh, sf_part *const *parts) {
-  sf_team *team = team_for(context, mesh);
-  if (team) {
-    team->error = NULL;
-    team->arrived = 0;
-    pool_run(&team->pool, run_rank, &(call){team, sizes, buffers, slots, parts}, mesh->devices);
-    for (sf_rank *rank = team->ranks; rank < team->ranks + mesh->devices; rank++)
-      if (rank->finish) rank->finish(rank, team->error != NULL);
+int sf_deliver_remotely(sf_rank *rank, const shardforge_message *sends, const shardforge_message *receives) {
+  sf_team *team = rank->team;
+  const char *error = team->transport->deliver(team->transport->state, team->error, sends, receives);
+  if (error) {
+    team->error = error;
+    team->others_know_error = true;
   }
-  context->error = team ? team->error : OUT_OF_THREADS;
+  return error != NULL;
+}
+
+static const char *run_team(sf_team *team, call *call) {
+  team->error = NULL;
+  team->others_know_error = false;
+  team->arrived = 0;
+  pool_run(&team->pool, run_rank, call, team->local_count);
+  /* This tells the other processes of a failure here, wherever they wait; or learns of one there. */
+  if (team->transport && !team->others_know_error) sf_deliver_remotely(team->ranks, NULL, NULL);
+  for (sf_rank *rank = team->ranks; rank < team->ranks + team->local_count; rank++)
+    if (rank->finish) rank->finish(rank, team->error != NULL);
+  return team->error;
+}
+
+int sf_call(shardforge_context *context, const int64_t *sizes, void *const *buffers, int64_t slots, int64_t ranks,
+            sf_part *const *parts) {
+  const shardforge_transport *transport = context->transport.deliver ? &context->transport : NULL;
+  sf_team *team = NULL;
+  if (transport && transport->ranks != ranks) context->error = WRONG_RANKS;
+  else if ((team = team_for(context, ranks, transport))) context->error = run_team(team, &(call){team, sizes, buffers, slots, parts});
+  else context->error = transport ? transport->deliver(transport->state, OUT_OF_THREADS, NULL, NULL) : OUT_OF_THREADS;
   return context->error != NULL;
 }
 
@@ -113,7 +140,7 @@ void sf_fail(sf_rank *rank, const char *message) {
 }
 
 /* What the memory held is lost if it has to grow. */
-static int reserve(sf_rank *rank, sf_memory *memory, int64_t bytes) {
+int sf_reserve(sf_rank *rank, sf_memory *memory, int64_t bytes) {
   if (bytes >= 0 && bytes <= memory->bytes) return 0;
   free(memory->start);
   memory->start = bytes < 0 ? NULL : aligned_alloc(ALIGNMENT, bytes);
@@ -123,7 +150,7 @@ static int reserve(sf_rank *rank, sf_memory *memory, int64_t bytes) {
 }
 
 int sf_workspace(sf_rank *rank, int64_t depth, int64_t bytes, char **start) {
-  int status = reserve(rank, &rank->workspaces[depth], bytes);
+  int status = sf_reserve(rank, &rank->workspaces[depth], bytes);
   *start = rank->workspaces[depth].start;
   return status;
 }
@@ -141,7 +168,7 @@ static void run_task(void *job, int64_t task, int64_t thread) {
 }
 
 int sf_launch(sf_rank *rank, sf_kernel *kernel, const int64_t *arguments, int64_t tasks, int64_t scratch_bytes) {
-  if (tasks > 0 && reserve(rank, &rank->scratch, scratch_bytes * (rank->pool.helpers + 1)) == 0)
+  if (tasks > 0 && sf_reserve(rank, &rank->scratch, scratch_bytes * (rank->pool.helpers + 1)) == 0)
     pool_run(&rank->pool, run_task, &(launch){rank, kernel, arguments, scratch_bytes}, tasks);
   return rank->team->error != NULL;
 }

@@ -6,7 +6,7 @@
 #define EXPORTED __attribute__((visibility("default")))
 
 /* A branch that is nested `d` deep works in workspace `d`. */
-enum { ALIGNMENT = 64, WORKSPACES = 64, MAX_RANK = 16 };
+enum { ALIGNMENT = 64, WORKSPACES = 64, MAX_RANK = 16, MAX_AXES = 8 };
 
 extern const char SF_OUT_OF_MEMORY[];
 
@@ -16,12 +16,20 @@ typedef struct sf_team sf_team;
 typedef struct sf_rank sf_rank;
 
 typedef void sf_kernel(const int64_t *arguments, int64_t task, char *scratch, sf_rank *rank);
-typedef void sf_part(sf_rank *rank, const int64_t *sizes, void *const *buffers, int64_t threads, int64_t position);
+typedef void sf_part(sf_rank *rank, const int64_t *sizes, void *const *buffers, int64_t threads, int64_t number);
 
-/* `table` holds the mesh's shape, and then the rank at each position. */
+/* These two are described in model.h. */
 typedef struct {
-  int64_t devices, axes, table[];
-} sf_mesh;
+  void *data;
+  int64_t bytes;
+} shardforge_message;
+
+typedef struct {
+  void *state;
+  int64_t rank, ranks;
+  const char *(*deliver)(void *state, const char *error, const shardforge_message *sends,
+                         const shardforge_message *receives);
+} shardforge_transport;
 
 typedef struct {
   char *start;
@@ -30,7 +38,7 @@ typedef struct {
 
 struct sf_rank {
   sf_team *team;
-  int64_t position;
+  int64_t number;
   sf_pool pool;
   sf_memory workspaces[WORKSPACES], scratch;
   /* The caches that the call has used, those of them that end with it, and what to do about both when it ends. */
@@ -38,15 +46,16 @@ struct sf_rank {
   void (*finish)(sf_rank *rank, bool has_failed);
   char message[1024];
   /* What the rank brings to the collective that it is in. */
-  const char *source;
-  char *target;
-  int64_t choice;
+  const shardforge_message *sends;
+  sf_memory staging, share;
 };
 
-/* The ranks of one mesh, as threads of this process. */
+/* The `count` ranks of a function. All are threads of this process; or, under a transport, just one is. */
 struct sf_team {
   sf_team *next;
-  const sf_mesh *mesh;
+  int64_t count, local_count;
+  const shardforge_transport *transport;
+  bool others_know_error;
   sf_pool pool;
   const char *_Atomic error;
   _Atomic int64_t arrived;
@@ -57,29 +66,51 @@ struct sf_team {
 enum sf_reducer { SF_SUM, SF_PROD, SF_MIN, SF_MAX };
 enum sf_dtype { SF_I8, SF_I16, SF_I32, SF_I64, SF_U8, SF_U16, SF_U32, SF_U64, SF_F32, SF_F64 };
 
-/* Runs `parts`, which end with NULL, on every rank. `buffers` holds `slots` pointers for each. */
+/* Runs `parts`, which end with NULL, on each local rank. `buffers` holds `slots` pointers for each. */
 int sf_call(shardforge_context *context, const int64_t *sizes, void *const *buffers, int64_t slots,
-            const sf_mesh *mesh, sf_part *const *parts);
+            int64_t ranks, sf_part *const *parts);
 /* Fails the call on every rank. The first message is the one that is kept. */
 void sf_fail(sf_rank *rank, const char *message);
 /* Runs `parts` on one rank, with the arguments of the part that calls. */
 int sf_run(sf_rank *rank, const int64_t *sizes, void *const *buffers, sf_part *const *parts);
+int sf_reserve(sf_rank *rank, sf_memory *memory, int64_t bytes);
 int sf_workspace(sf_rank *rank, int64_t depth, int64_t bytes, char **start);
 int sf_launch(sf_rank *rank, sf_kernel *kernel, const int64_t *arguments, int64_t tasks, int64_t scratch_bytes);
 
-/* A collective is among the ranks whose positions differ only along the mesh axes in the bit set `group`. */
-int sf_all_reduce(sf_rank *rank, int64_t group, const char *source, char *target, int64_t count, int64_t dtype,
-                  int64_t reducer);
-/* Each of the `rows` of the target is `row_bytes` long. Each member holds `chunk_bytes` of it, or what is left. */
-int sf_all_gather(sf_rank *rank, int64_t group, const char *source, char *target, int64_t rows, int64_t chunk_bytes,
-                  int64_t row_bytes);
-/* Fails the call unless every rank brings the same value. Ranks in different arms would meet in no collective. */
-int sf_agree(sf_rank *rank, int64_t value, const char *message);
-
-/* The type of some rows: `shape[0]` counts them. */
+/* `positions` has an entry for each rank, which is `devices` if the rank is not part of the mesh. */
 typedef struct {
-  const char *dtype;
-  int64_t element_bytes, rank, shape[MAX_RANK];
+  int64_t devices, axes, shape[MAX_AXES], positions[];
+} sf_mesh;
+
+/* A dimension is dealt out over the mesh axes in the bit set `axes`: each device in turn takes `chunk` indices. */
+typedef struct {
+  int64_t axes, chunk;
+} sf_cut;
+
+typedef struct {
+  int64_t extent;
+  sf_cut cuts[2];
+} sf_dim;
+
+/* A tensor's blocks before and after a collective. Along the mesh axes in `pending` they hold partial results. */
+typedef struct {
+  const sf_mesh *meshes[2];
+  int64_t element_bytes, pending, dtype, reducer, rank;
+  const sf_dim *dims;
+} sf_move;
+
+/* Every rank calls these, whether it is part of the meshes or not. */
+int sf_exchange(sf_rank *rank, const sf_move *move, const char *source, char *target);
+/* The same for a move that only combines, with less traffic. */
+int sf_all_reduce(sf_rank *rank, const sf_move *move, const char *source, char *target);
+/* Gives each rank the value that all bring who bring one that is not negative, and fails the call if those differ. */
+int sf_agree(sf_rank *rank, int64_t *value, const char *message);
+int sf_deliver_remotely(sf_rank *rank, const shardforge_message *sends, const shardforge_message *receives);
+
+/* The type of some rows: `shape[0]` counts them. A rank keeps `row_bytes` of each, which `share` describes. */
+typedef struct {
+  const char *dtype, *share;
+  int64_t row_bytes, rank, shape[MAX_RANK];
 } sf_rows;
 
 /* `name` starts any message about the cache. Unless `fill` is negative, the rows are cut or padded with zeros to it. */

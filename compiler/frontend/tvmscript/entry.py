@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from api_schemas.manifest import POSITION
 from api_schemas.options import CompileOptions
 from compiler.errors import UserError
 from compiler.frontend.builder import FunctionBuilder, check_shape
@@ -50,7 +49,7 @@ def read_entry(reader: RelaxReader, function: ast.FunctionDef, options: CompileO
         solution = reader.solve(unknowns, _own_symbols(unknowns, types, pins))
 
     ports = []
-    parameters = _Parameters(reader.builder, solution, {*unknowns, POSITION})
+    parameters = _Parameters(reader.builder, solution, set(unknowns))
     for parameter in function.args.args:
         reader.scope[parameter.arg] = POISON
         if (declared := types.get(parameter.arg)) is not None and len(solution) == len(unknowns):
@@ -88,7 +87,7 @@ def _own_symbols(
     alone = {size for declared in types.values() for size in _stated_sizes(declared)}
     for name, unknown in unknowns.items():
         if unknown in alone:
-            yield unknown, Symbol(_unused(name, {POSITION, *unknowns}) if name == POSITION else name)
+            yield unknown, Symbol(name)
 
 
 def _unused(name: str, taken: set[str]) -> str:

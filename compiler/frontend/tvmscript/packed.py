@@ -6,19 +6,20 @@ from functools import reduce
 
 from compiler.errors import UserError, suggestion
 from compiler.frontend.tvmscript.arguments import read_arguments
+from compiler.frontend.tvmscript.collectives import COLLECTIVES, LEGALISED_COLLECTIVES
 from compiler.frontend.tvmscript.evaluator import Builtins
 from compiler.frontend.tvmscript.literals import Size
 from compiler.frontend.tvmscript.relax_builtins import Context, as_type
 from compiler.frontend.tvmscript.values import AnyType, ShapeValue, TensorType, TupleType, Type
-from compiler.ir.caches import Append, Create, View
+from compiler.ir.caches import Append, Create, Share, View
 from compiler.ir.scalar import TRUE, Buffer, same
 from compiler.ir.shapes import Shape, shape_text
 from compiler.ir.stages import Cache, Origin, Require, Step
 from compiler.ops.tensor import require
 
-PACKED_CALLS = Builtins()
+PACKED_CALLS = Builtins(COLLECTIVES)
 
-PACKED_FUNCTIONS = Builtins()
+PACKED_FUNCTIONS = Builtins(LEGALISED_COLLECTIVES)
 """Each takes the reader, the type that the call states for its result, and then the call's arguments."""
 
 
@@ -84,7 +85,7 @@ def _create_cache(context: Context, stated: Type, rows: Buffer, reserve_shape: S
     checks = [Require(origins, (), check.condition, check.message) for check in require(matches, message)]
     cache = context.builder.new_cache("the new cache")
     arguments = {"rows": rows, "reserve_shape": ShapeValue(reserve_shape), "fill": fill, "cache": cache}
-    _add(context, arguments, *checks, Create(origins, (), cache, rows, reserve_shape[0], fill))
+    _add(context, arguments, *checks, Create(origins, (), cache, Share(), rows, reserve_shape[0], fill))
     return cache
 
 
@@ -92,7 +93,7 @@ def _create_cache(context: Context, stated: Type, rows: Buffer, reserve_shape: S
 def _append_to_cache(context: Context, stated: Type, cache: Cache, rows: Buffer) -> Cache:
     if not rows.shape:
         raise UserError("a tensor without dimensions has no rows to append", "give it one, with R.expand_dims")
-    _add(context, {"cache": cache, "rows": rows}, Append(_origins(context, "append"), (), cache, rows))
+    _add(context, {"cache": cache, "rows": rows}, Append(_origins(context, "append"), (), cache, Share(), rows))
     return cache
 
 
@@ -106,7 +107,9 @@ def _view_cache(context: Context, stated: Type, cache: Cache, shape: Shape | Non
             'as in R.shape([n, 64]), ty_args=R.Tensor((n, 64), "float32")',
         )
     view = context.builder.new_buffer(shape, stated.dtype)
-    _add(context, {"cache": cache, "shape": ShapeValue(shape)}, View(_origins(context, "view"), (view,), cache))
+    _add(
+        context, {"cache": cache, "shape": ShapeValue(shape)}, View(_origins(context, "view"), (view,), cache, Share())
+    )
     return view
 
 

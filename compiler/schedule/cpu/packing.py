@@ -29,7 +29,7 @@ def pack_weights(program: Program, machine: Machine) -> Program:
             packed = {}
             for load in find(contraction.right, Load):
                 if load.buffer in weights and (dims := _column_dims(load, contraction.columns)):
-                    origin = Origin("pack", step.origins[0].location)
+                    origin = Origin("pack", step.origins[0].location, step.mesh)
                     packed[load], packing = _pack(load, dims, contraction.columns, columns, origin)
                     packings.setdefault(packed[load].buffer, packing)
             step = step.with_values(replace(step.values, packed))
@@ -54,7 +54,7 @@ def _pack(
     weight, count = load.buffer, volume(columns)
     others = [dim for dim in range(len(weight.shape)) if dim not in dims]
     shape = (ceil_div(count, width), *(weight.shape[dim] for dim in others), width)
-    packed = Buffer(f"{weight.name}.packed{width}.{'.'.join(map(str, dims))}", shape, weight.dtype)
+    packed = Buffer(f"{weight.name}.packed{width}.{'.'.join(map(str, dims))}.on{origin.mesh or 0}", shape, weight.dtype)
 
     axes = panel, *rest, lane = axes_over(shape, "i")
     column = panel * width + lane

@@ -6,7 +6,6 @@ import ast
 import fnmatch
 from collections.abc import Iterator, Mapping
 
-from api_schemas.manifest import POSITION
 from api_schemas.options import CompileOptions
 from compiler.errors import UserError
 from compiler.frontend.builder import FunctionBuilder
@@ -73,7 +72,7 @@ def _symbols(tree: ast.FunctionDef, signature: Signature, pins: Mapping[str, Sha
     """The value of each name that is a size. Any other scalar is data, and so may be negative."""
     counted = {name for name in _names_in_sizes(tree) if signature.scalars.get(name) in (DType.INT32, DType.INT64)}
     names = [*signature.unknowns, *(name for name in signature.scalars if name in counted)]
-    symbols: dict[str, Index] = {name: Symbol(name + "_" * (name == POSITION)) for name in names}
+    symbols: dict[str, Index] = {name: Symbol(name) for name in names}
     named = {unknown: name for name, unknown in signature.unknowns.items()}
     for name, buffer in signature.buffers.items():
         for size, pinned in zip(buffer.shape, pins.get(name, ()), strict=False):

@@ -1,0 +1,74 @@
+"""What the manifest says of a function's sharding: placements and their reasons, collectives, and memory."""
+
+from collections.abc import Iterable
+
+from api_schemas.manifest import CollectiveInfo, DeviceMemory, PlacedValue, SplitReason
+from compiler.codegen.size_text import size_text, sizes_text
+from compiler.ir.collectives import Collective
+from compiler.ir.graph import Function, Value
+from compiler.ir.index import Index, total
+from compiler.ir.node import substitute
+from compiler.ir.plan import Plan
+from compiler.ir.ranks import position_in
+from compiler.ir.scalar import Buffer
+from compiler.ir.shapes import estimate
+
+
+def describe_placements(function: Function) -> dict[str, PlacedValue]:
+    caches = {leaf.name: leaf.cache for port in function.params for leaf in port.leaves() if leaf.cache}
+    named: dict[str, Value] = {**function.names, **caches}
+    return {name: _placed(function, value) for name, value in named.items() if value in function.placements}
+
+
+def _placed(function: Function, value: Value) -> PlacedValue:
+    placement = function.placements[value]
+    return PlacedValue(
+        shape=sizes_text(value.shape) if isinstance(value, Buffer) else None,
+        dtype=value.dtype if isinstance(value, Buffer) else None,
+        placement=str(placement),
+        reasons=[
+            SplitReason(
+                mesh_axis=mesh_axis,
+                dim=placement.dims[mesh_axis],
+                annotation=reason.annotation,
+                through=[str(origin) for origin in reason.through],
+                omitted=reason.distance - len(reason.through),
+            )
+            for mesh_axis, reason in enumerate(function.reasons[value])
+            if reason
+        ],
+    )
+
+
+def describe_collective(step: Collective) -> CollectiveInfo:
+    location, on_first = step.origins[0].location, {position_in(each.mesh): 0 for each in (step.before, step.after)}
+    return CollectiveInfo(
+        kind=step.kind,
+        mesh=step.before.mesh,
+        mesh_axes=list(step.mesh_axes),
+        to_mesh=step.after.mesh if step.kind == "send" else None,
+        reducer=step.reducer or None,
+        bytes=size_text(max(substitute((step.source.bytes, step.outputs[0].bytes), on_first), key=estimate)),
+        line=location.line if location else None,
+        cause=step.cause,
+    )
+
+
+def describe_memory(plan: Plan) -> list[DeviceMemory]:
+    program, ranks = plan.program, plan.program.ranks
+
+    def held(buffers: Iterable[Buffer]) -> Index:
+        meshes = {buffer: shard.mesh if (shard := program.shards.get(buffer)) else None for buffer in buffers}
+        return total(buffer.bytes * ranks.presence(mesh) for buffer, mesh in meshes.items())
+
+    read = {buffer for step in program.steps for buffer in step.inputs}
+    weights = plan.prepared_bytes + held(
+        buffer for buffer in program.inputs if buffer in program.weights and buffer in read
+    )
+    arguments = held(buffer for buffer in program.inputs + program.outputs if buffer not in program.weights)
+    positions = {position_in(mesh): ranks.positions(mesh) for mesh in ranks.meshes}
+    sizes, memory = (weights, arguments, plan.run.peak_bytes), []
+    for rank, device in enumerate(ranks.devices):
+        own = sizes_text(substitute(sizes, {symbol: values[rank] for symbol, values in positions.items()}))
+        memory.append(DeviceMemory(device=device, weights=own[0], arguments=own[1], workspace=own[2]))
+    return memory
