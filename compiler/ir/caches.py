@@ -16,9 +16,10 @@ from compiler.ir.stages import Cache, Step
 class Share:
     """The part of each row that a device keeps. Steps that cut the rows differently must not use one cache."""
 
-    row_shape: Shape | None = None
-    """Of the whole rows, if the device keeps less."""
     description: str = "whole"
+    row_shape: Shape = ()
+    chunks: Shape = ()
+    """If the device keeps less than all: the shape of a whole row, and that of the first device's part of it."""
 
 
 class CacheStep(Step):

@@ -69,12 +69,10 @@ class _Localiser:
         return Layout(self._splitting.mesh, tuple(self._dims.get((value, dim)) for dim in range(len(value.shape))))
 
     def _share(self, rows: Buffer) -> Share:
-        cuts = [
-            f"dimension {dim} in runs of {split.chunk(size)} over axes {list(split.mesh_axes)} of mesh[{split.mesh}]"
-            for dim, (size, split) in enumerate(zip(rows.shape, self._layout(rows).splits, strict=True))
-            if split
-        ]
-        return Share(rows.shape[1:], f"with {' and '.join(cuts)}") if cuts else Share()
+        layout = self._layout(rows)
+        cuts = [f"dimension {dim} over axes {list(each.mesh_axes)}" for dim, each in enumerate(layout.splits) if each]
+        chunks = tuple(chunk for _, chunk in layout.blocks(rows.shape).cuts[1:])
+        return Share(f"split ({', '.join(cuts)} of mesh[{layout.mesh}])", rows.shape[1:], chunks) if cuts else Share()
 
     def _why(self, value: Buffer) -> str:
         splittable = {dim for factor in self._splitting.factors for each, dim in factor.dims if each is value}

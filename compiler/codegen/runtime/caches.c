@@ -85,9 +85,11 @@ static void describe(const sf_rows *type, char text[TYPE_TEXT]) {
 static int check(sf_rank *rank, const sf_rows *held, const char *name, const char *use, const sf_rows *type, int first) {
   bool agrees = held->rank == type->rank && strcmp(held->dtype, type->dtype) == 0;
   for (int64_t dim = first; agrees && dim < type->rank; dim++) agrees = held->shape[dim] == type->shape[dim];
-  if (agrees && strcmp(held->share, type->share) == 0) return 0;
+  bool is_cut_alike = strcmp(held->share, type->share) == 0;
+  for (int64_t dim = 1; dim < type->rank; dim++) is_cut_alike &= held->chunks[dim] == type->chunks[dim];
+  if (agrees && is_cut_alike) return 0;
   if (agrees) {
-    const char *text = "%s holds its rows %s, but this function keeps them %s; give it one placement in all functions";
+    const char *text = "%s holds its rows %s, but this function cuts them otherwise: %s. Place it alike in all functions";
     snprintf(rank->message, sizeof rank->message, text, name, held->share, type->share);
     return fail(rank, rank->message);
   }
@@ -129,6 +131,7 @@ static void adopt_share(sf_rows *held, const sf_rows *type) {
   if (held->shape[0]) return;
   held->share = type->share;
   held->row_bytes = type->row_bytes;
+  memcpy(held->chunks, type->chunks, sizeof held->chunks);
 }
 
 static sf_rows none_of(const sf_rows *type) {

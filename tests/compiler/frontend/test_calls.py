@@ -200,11 +200,11 @@ def test_packed_builtins_and_device_hints():
 
 def test_other_packed_functions_are_refused_by_name():
     body = """
-        y = R.call_dps_packed("runtime.disco.allreduce", (x, R.shape([0])), out_ty=x.ty)
+        y = R.call_dps_packed("runtime.disco.recv_from_worker0", (x,), out_ty=x.ty)
         return R.call_packed("my.function", x, ty_args=x.ty)
     """
     found = errors(function_text(body, {"x": random(2)}))
-    assert [each.message.split("'")[1] for each in found] == ["runtime.disco.allreduce", "my.function"]
+    assert [each.message.split("'")[1] for each in found] == ["runtime.disco.recv_from_worker0", "my.function"]
 
 
 def test_lifting_stops_at_its_marker_and_packing_does_not():
