@@ -11,10 +11,12 @@ from compiler.frontend.tvmscript.tir import operators
 from compiler.frontend.tvmscript.tir.scalars import (
     Integer,
     Typed,
+    chosen_size,
     common_dtype,
     convert,
     dtype_of,
     element,
+    exact,
     named_dtype,
     truth,
 )
@@ -127,9 +129,14 @@ def _reinterpret(dtype: object, value: object) -> Expr:
 
 def choose(condition: object, true_value: object, false_value: object) -> Typed:
     dtype, holds = common_dtype(true_value, false_value), truth(condition)
+    first, second = convert(true_value, dtype), convert(false_value, dtype)
     if isinstance(holds, Const):
-        return convert(true_value if holds is TRUE else false_value, dtype)
-    return select(holds, element(true_value, dtype), element(false_value, dtype))
+        return first if holds is TRUE else second
+    if isinstance(first, Integer) and isinstance(second, Integer):
+        size = chosen_size(holds, first.index, second.index)
+        if size is not None and (integer := exact(size, dtype)):
+            return integer
+    return select(holds, element(first), element(second))
 
 
 def _ceil_divide(a: object, b: object) -> Typed:

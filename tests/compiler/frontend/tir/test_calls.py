@@ -136,3 +136,16 @@ def test_handles_and_the_offsets_of_external_buffers():
     assert_close(compiled(x := random(3)), x.repeat(2))
     with pytest.raises(ValueError, match="assertion"):
         compiled(random(9))
+
+
+def test_a_size_may_be_a_choice_between_sizes():
+    body = """
+        n = T.int64()
+        start = T.if_then_else(n < 3 or n == 5, 0, n - 2)
+        for i in range(n - start):
+            Y[i] = X[start + i]
+    """
+    compiled = kernel(body, X=VECTOR, Y=(("T.Select(n < 3 or n == 5, n, 2)",), "float32"))
+    assert compiled.schedules == ["elementwise"]
+    for count, kept in [(0, 0), (1, 1), (3, 2), (5, 5), (9, 2)]:
+        assert_close(compiled(x := random(count)), x[count - kept :])
