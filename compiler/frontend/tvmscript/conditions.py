@@ -7,10 +7,12 @@ from typing import Any
 
 from compiler.errors import UserError
 from compiler.ir.dtypes import DType
-from compiler.ir.index import Index, Symbolic, maximum, minimum
-from compiler.ir.scalar import Apply, Const, Expr, Nonnegative, at_most, below, const, same
+from compiler.ir.index import Axis, Index, Symbolic, maximum, minimum
+from compiler.ir.node import Node, find, walk
+from compiler.ir.scalar import Apply, Const, Expr, Lookup, Nonnegative, at_most, below, const, same
 
 _LONGEST_CONDITION = 8192
+_DEEPEST_CHOICE = 16
 
 _ON_NUMBERS: dict[type[ast.AST], Callable[[Any, Any], bool]] = {
     ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Eq: operator.eq,
@@ -46,18 +48,19 @@ def condition(op: type[ast.AST], *operands: Any) -> Expr | bool | None:
     return bool(result.bits) if isinstance(result, Const) else result
 
 
-def chosen_size(holds: Expr, if_true: Index, if_false: Index) -> Index:
-    """The choice as one size, in normal form. `holds` is made of comparisons between sizes."""
-    return if_false + _indicator(holds) * (if_true - if_false)
-
-
-def _indicator(holds: Expr) -> Index:
-    """1 where the condition holds, and 0 elsewhere."""
-    match holds:
-        case Nonnegative(index=index):
-            return minimum(maximum(index + 1, 0), 1)
-        case Apply(primitive="not", operands=(operand,)):
-            return 1 - _indicator(operand)
-        case Apply(primitive="and" | "or" as connective, operands=(left, right)):
-            return (minimum if connective == "and" else maximum)(_indicator(left), _indicator(right))
-    raise UserError("a size can depend only on comparisons between sizes", "choose between tensors with R.where")
+def chosen_size(condition: Expr, if_true: Index, if_false: Index) -> Index | None:
+    """A choice between indices as one index, if the condition only compares sizes."""
+    weights: dict[Node, Index] = {}
+    for node in walk(condition, lambda node: isinstance(node, Apply)):
+        match node, [weights.get(child, 0) for child in node.children]:
+            case Const(bits=bit), _:
+                weights[node] = bit
+            case Nonnegative(index=index), _ if not (find(index, Axis) or find(index, Lookup)):
+                weights[node] = minimum(maximum(index + 1, 0), 1)
+            case Apply(primitive="and" | "or" as primitive), [left, right] if node.depth <= _DEEPEST_CHOICE:
+                weights[node] = minimum(left, right) if primitive == "and" else maximum(left, right)
+            case Apply(primitive="not"), [operand]:
+                weights[node] = 1 - operand
+            case _:
+                return None
+    return if_false + (if_true - if_false) * weights[condition]

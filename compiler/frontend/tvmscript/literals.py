@@ -84,4 +84,6 @@ def _cast(_: Evaluator, dtype: Literal["int32", "int64"], value: Size) -> Size:
 def _choice(_: Evaluator, condition: bool | Expr, a: Size, b: Size) -> object:
     if isinstance(condition, bool):
         return a if condition else b
-    return bounded(chosen_size(condition, a, b))
+    if (size := chosen_size(condition, a, b)) is None:
+        raise UserError("a size can depend only on comparisons between sizes", "choose between tensors with R.where")
+    return bounded(size)

@@ -50,6 +50,7 @@ class Kernels:
 
     @Tir.prim_func(private=True)
     def bump(a: Tir.Buffer((n,), "float64"), by: Tir.float64):
+        cls = Kernels
         for i in range(n):
             a[i] = Tir.max(a[i] + by, Tir.float64("-inf"))
 

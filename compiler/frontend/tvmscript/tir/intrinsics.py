@@ -7,11 +7,11 @@ from functools import partial
 import ml_dtypes
 
 from compiler.errors import UserError
+from compiler.frontend.tvmscript.conditions import chosen_size
 from compiler.frontend.tvmscript.tir import operators
 from compiler.frontend.tvmscript.tir.scalars import (
     Integer,
     Typed,
-    chosen_size,
     common_dtype,
     convert,
     dtype_of,

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from compiler.errors import UserError
-from compiler.frontend.tvmscript.tir.statements import MAX_WRITTEN_SIZE, mentions, written_size
+from compiler.frontend.tvmscript.tir.statements import MAX_WRITTEN_SIZE, written_size
 from compiler.frontend.tvmscript.values import Dotted, describe
 from compiler.ir.dtypes import DType
-from compiler.ir.index import Axis, Index, interval, maximum, minimum, terms
-from compiler.ir.node import Node, walk
-from compiler.ir.scalar import Apply, Const, Expr, IndexValue, Lookup, Nonnegative, as_index, cast, const, index_value
+from compiler.ir.index import Index, interval, maximum, minimum, terms
+from compiler.ir.scalar import Apply, Const, Expr, IndexValue, as_index, cast, const, index_value
 
 INDEX_TYPES = (DType.INT32, DType.INT64)
 
@@ -103,24 +102,6 @@ def element(value: object, dtype: DType | None = None) -> Expr:
 
 def truth(value: object) -> Expr:
     return element(value, DType.BOOL)
-
-
-def chosen_size(condition: Expr, if_true: Index, if_false: Index) -> Index | None:
-    """A choice between indices as one index, if the condition only compares sizes."""
-    weights: dict[Node, Index] = {}
-    for node in walk(condition, lambda node: isinstance(node, Apply)):
-        match node, [weights.get(child, 0) for child in node.children]:
-            case Const(bits=bit), _:
-                weights[node] = bit
-            case Nonnegative(index=index), _ if not mentions(index, Axis, Lookup):
-                weights[node] = minimum(maximum(index + 1, 0), 1)
-            case Apply(primitive="and" | "or" as primitive), [left, right] if node.depth <= _MAX_INDEX_DEPTH // 2:
-                weights[node] = minimum(left, right) if primitive == "and" else maximum(left, right)
-            case Apply(primitive="not"), [operand]:
-                weights[node] = 1 - operand
-            case _:
-                return None
-    return if_false + (if_true - if_false) * weights[condition]
 
 
 def index_of(value: object) -> Index:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from compiler.frontend.tvmscript.metadata import write_metadata
 from compiler.frontend.tvmscript.module import KNOWN_NAMES
-from compiler.frontend.tvmscript.values import Dotted, FunctionValue, SymbolName
+from compiler.frontend.tvmscript.values import Dotted, FunctionValue, ModuleValue, SymbolName
 from compiler.frontend.tvmscript.writing.function import FunctionWriter
 from compiler.frontend.tvmscript.writing.spelling import Names, Speller, indented
 from compiler.ir.graph import Function, Module
@@ -32,10 +32,13 @@ class _ModuleWriter:
         self._kernels = {kernel: kernel.tree.name for kernel in self._public.values()}
         self._kernels |= {kernel: members.fresh(kernel.tree.name) for kernel in called if kernel not in self._kernels}
 
-        self._globals = {name: value for kernel in self._kernels for name, value in _globals_of(kernel)}
+        used = {name: value for kernel in self._kernels for name, value in _globals_of(kernel)}
+        self._globals = {name: value for name, value in used.items() if _is_literal(value)}
+        classes = [name for name, value in used.items() if isinstance(value, ModuleValue)]
         self._parameters = {port.name for function in module.functions for port in function.params}
-        self._names = Names([*KNOWN_NAMES, *self._globals, *self._parameters])
-        self._class, self._metadata = self._names.fresh("Module"), self._names.fresh("metadata")
+        self._names = Names([*KNOWN_NAMES, *self._globals, *classes, *self._parameters])
+        self._class = classes[0] if classes else self._names.fresh("Module")
+        self._metadata = self._names.fresh("metadata")
         self._symbols: dict[str, str] = {}
         for symbol in (symbol for each in module.functions if each not in self._public for symbol in each.symbols):
             self._declare(symbol.name)
@@ -105,7 +108,7 @@ def _globals_of(kernel: FunctionValue) -> Iterator[tuple[str, object]]:
     for node in ast.walk(kernel.tree):
         if isinstance(node, ast.Name) and node.id in kernel.scope:
             value = kernel.scope[node.id]
-            if _is_literal(value) and (node.id, value) not in KNOWN_NAMES.items():
+            if (node.id, value) not in KNOWN_NAMES.items():
                 yield node.id, value
 
 
