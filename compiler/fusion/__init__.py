@@ -10,6 +10,7 @@ from functools import partial
 from compiler.fusion.grouping import group_stages
 from compiler.fusion.groups import Group
 from compiler.fusion.merge import merge
+from compiler.fusion.siblings import join_siblings
 from compiler.ir.branches import Branch
 from compiler.ir.scalar import Buffer
 from compiler.ir.stages import Program, Step
@@ -35,4 +36,4 @@ def _fuse(steps: Sequence[Step], results: Collection[Buffer], unfused: dict[Buff
             return part.map_arms(partial(_fuse, results=part.outputs, unfused=unfused))
         return merge(part) if isinstance(part, Group) else part
 
-    return tuple(map(fused, groups))
+    return join_siblings(map(fused, groups))

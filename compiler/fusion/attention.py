@@ -4,6 +4,7 @@ A sum of products whose one factor is a softmax along the summed axis becomes a 
 This is the one rewrite that changes roundings: the probabilities are no longer rounded on their way into the product.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 
@@ -11,7 +12,7 @@ from compiler.ir.contraction import Contraction
 from compiler.ir.index import Axis
 from compiler.ir.node import find, substitute
 from compiler.ir.reductions import Reduced, Reducer, Reduction
-from compiler.ir.scalar import Apply, Buffer, Const, Expr, Load, below, select, widen
+from compiler.ir.scalar import TRUE, Apply, Buffer, Const, Expr, Load, Select, below, select, widen
 from compiler.ir.shapes import estimate
 from compiler.ir.softmax_sum import softmax_sum
 from compiler.ir.stages import Origin, Stage, Step
@@ -69,19 +70,33 @@ class _Matcher:
         if key in mass.free or any(self._readers[buffer] > 1 for buffer in path):
             return None
         origins += (origin for buffer in path for origin in self._producers[buffer].origins)
-        match self._definition(raised), self._term_of("sum", mass, key):
-            case Apply(primitive="exp", operands=(shifted,)) as term, summed if summed is term:
+        term = self._definition(raised)
+        return self._exponent(term, key) if self._term_of("sum", mass, key) is term else None
+
+    def _exponent(self, term: Expr, key: Axis) -> Expr | None:
+        """`s`, if `term` is `exp(s - max(s))`. A mask that zeroes terms is one that makes their scores -inf."""
+        visible, term = self._without_mask(term)
+        match term:
+            case Apply(primitive="exp", operands=(shifted,)):
                 match self._definition(shifted):
                     case Apply(primitive="sub", operands=(score, peak)) if key not in peak.free:
-                        return score if self._is_peak(peak, score, key) else None
+                        return select(visible, score, -math.inf) if self._is_peak(peak, score, visible, key) else None
         return None
 
-    def _is_peak(self, peak: Expr, score: Expr, key: Axis) -> bool:
+    def _is_peak(self, peak: Expr, score: Expr, visible: Expr, key: Axis) -> bool:
         """Loops usually start their maximum from the lowest finite number, which changes no softmax."""
         match self._definition(peak):
             case Apply(primitive="max", operands=(Const() as floor, found) | (found, Const() as floor)):
                 peak = found if floor.value <= -65504 else peak
-        return self._term_of("max", peak, key) is self._definition(score)
+        term, score = self._term_of("max", peak, key), self._definition(score)
+        return term is score or (term is not None and self._without_mask(term) == (visible, score))
+
+    def _without_mask(self, term: Expr) -> tuple[Expr, Expr]:
+        """Where the term is not made zero by its indices, and what it is there."""
+        match term:
+            case Select(condition=condition, if_true=kept, if_false=Const(value=0)) if not find(condition, Load):
+                return condition, self._definition(kept)
+        return TRUE, term
 
     def _term_of(self, reducer: str, total: Expr, key: Axis) -> Expr | None:
         """What `total` reduces, at `key`, if it is that reduction over as many terms as there are keys."""

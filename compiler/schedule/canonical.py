@@ -4,7 +4,7 @@ Buffers are flat, neighbouring axes are merged where memory allows, and a load t
 marked as a `Probe`. After that any subexpression may be evaluated anywhere, whichever arm of a `Select` it is in.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from compiler.ir.nests import Fill, Nest, Store
 from compiler.ir.node import Node, find, rebuild, replace, rewrite, substitute, walk
 from compiler.ir.reductions import Reduction
 from compiler.ir.scalar import TRUE, Buffer, Checked, Expr, Load, Lookup, Select, in_range
-from compiler.ir.shapes import flatten
+from compiler.ir.shapes import estimate, flatten, stride
 from compiler.ir.stages import Stage
 
 T = TypeVar("T")
@@ -94,8 +94,19 @@ def _flat_loads(root: T, flat: Mapping[Buffer, Buffer], may_stray: Collection[Lo
     return replace(root, done)
 
 
+def _in_memory_order(reduction: Reduction) -> Sequence[Axis]:
+    """The axes from the longest stride to the shortest, if the order is free and there is one load to go by."""
+    loads = [load for load in find(reduction.elements, Load) if load.free.issuperset(reduction.axes)]
+    if not reduction.reducer.any_order or len(loads) != 1 or find(loads[0], Lookup):
+        return reduction.axes
+    strides = {axis: step for axis in reduction.axes if (step := stride(loads[0].offset, axis)) is not None}
+    if len(strides) < len(reduction.axes) or find(tuple(strides.values()), Axis):
+        return reduction.axes
+    return sorted(strides, key=lambda axis: -abs(estimate(strides[axis])))
+
+
 def _merge_reduction_axes(node: Node) -> Reduction | None:
     if not isinstance(node, Reduction):
         return None
-    axes, coarser = merge_axes(node.axes, node.elements)
+    axes, coarser = merge_axes(_in_memory_order(node), node.elements)
     return Reduction(node.reducer, axes, node.start, substitute(node.elements, coarser))

@@ -29,12 +29,13 @@ Reducer = Literal["sum", "prod", "min", "max", "avg"]
 
 @COLLECTIVES.define("R.ccl.allreduce")
 def _all_reduce(context: Context, x: Buffer, op_type: Reducer = "sum", in_group: bool = True) -> object:
-    """Half types are combined in float32, and rounded once."""
+    """Half types are combined in float32 and rounded once, and an average of integers is taken in 64 bits."""
     if op_type == "avg" or x.dtype.is_half:
-        total = _all_reduce(context, _converted(context, x, x.dtype.wide), "sum" if op_type == "avg" else op_type)
+        wide = x.dtype.wide if number_dtype(x).is_float else DType.INT64 if x.dtype.is_signed else DType.UINT64
+        total = _all_reduce(context, _converted(context, x, wide), "sum" if op_type == "avg" else op_type)
         if op_type == "avg":
-            count = np.array(_workers(context, None), number_dtype(x).wide.numpy)
-            total = context.call_op("divide", (total, context.builder.constant(count, context.location)), {})
+            count = context.builder.constant(np.array(_workers(context, None), wide.numpy), context.location)
+            total = context.call_op("divide", (total, count), {})
         return _converted(context, total, x.dtype)
     if op_type in ("sum", "prod"):
         number_dtype(x)

@@ -23,6 +23,11 @@ def row_axes(stage: Stage) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
     return rows, tuple(axis for axis in stage.axes if axis not in rows)
 
 
+def dense_row_axis(stage: Stage, width: int) -> Axis | None:
+    """The innermost axis along which neighbouring results of the reductions read neighbouring elements."""
+    return next((axis for axis in reversed(row_axes(stage)[0]) if reads_densely(stage.reductions, axis, width)), None)
+
+
 def work(root: object) -> Index:
     """Roughly how many simple operations one evaluation takes."""
     return total(_own_work(node) for node in walk(root, lambda node: not isinstance(node, Reduction)))

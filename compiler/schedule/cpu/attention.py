@@ -263,6 +263,8 @@ class _Attention:
                 }
                 in_row = at.inner(point(form.rows, panel.first + lane + query), known=known)
                 in_row.hoist(self.stage.values, form.columns)
-                for each, column in each_run(in_row, form.columns, 0, self.columns, tile.width):
+                for each, column in each_run(
+                    in_row, form.columns, 0, self.columns, 1 if self.columns == 1 else tile.width
+                ):
                     found = builder.let(each.lanes.read(self.turned_sums, query * self.value_stride + column))
                     each.inner({}, known={total: found}).store(self.stage)

@@ -42,8 +42,7 @@ class AttentionForm:
         score, visible = _without_mask(found.score, found.key)
         shared = found.value.free | (factors[1].free if factors else frozenset())
         columns = tuple(axis for axis in stage.axes if axis in found.value.free and axis not in found.score.free)
-        if not columns:
-            return "its values have one column"
+        columns = columns or (Axis("column", 1),)
         rows = tuple(axis for axis in stage.axes if axis not in shared) or (Axis("query", 1),)
         batch = tuple(axis for axis in stage.axes if axis not in rows + columns)
         product = Contraction(inner[0], factors[1], factors[0], batch, (found.key,), rows) if factors else None

@@ -4,7 +4,7 @@ from compiler.ir.shapes import estimate
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
 from compiler.schedule.builder import Builder
-from compiler.schedule.cpu.analysis import reads_densely, row_axes, width_for
+from compiler.schedule.cpu.analysis import dense_row_axis, row_axes, width_for
 from compiler.schedule.cpu.fallback import across_lanes
 
 ACCUMULATORS = 4
@@ -15,9 +15,9 @@ def column_reduction(stage: Stage, machine: Machine, builder: Builder) -> str | 
     rows, width = row_axes(stage)[0], width_for(stage, machine)
     if not rows:
         return "it has no reduction with several results"
-    if not reads_densely(stage.reductions, rows[-1], width):
+    if not (across := dense_row_axis(stage, width)):
         return "neighbouring results do not read neighbouring elements"
     wide = ACCUMULATORS * width
-    widths = (wide, width) if estimate(rows[-1].extent) >= wide else (width,)
-    across_lanes(stage, builder, rows, widths, block=wide)
+    widths = (wide, width) if estimate(across.extent) >= wide else (width,)
+    across_lanes(stage, builder, [*(axis for axis in rows if axis is not across), across], widths, block=wide)
     return None

@@ -16,7 +16,7 @@ from compiler.ir.stages import Stage
 from compiler.machine import Machine
 from compiler.schedule.accumulator import Accumulator
 from compiler.schedule.builder import Builder
-from compiler.schedule.cpu.analysis import reads_densely, row_axes, width_for, work
+from compiler.schedule.cpu.analysis import dense_row_axis, reads_densely, row_axes, width_for, work
 from compiler.schedule.cpu.column_reduction import ACCUMULATORS
 from compiler.schedule.cpu.loops import each_vector, in_parallel
 from compiler.schedule.vectoriser import Point
@@ -29,14 +29,16 @@ def row_reduction(stage: Stage, machine: Machine, builder: Builder) -> str | Non
         return "it has no reduction"
     rows, inner = row_axes(stage)
     width = width_for(stage, machine)
+    across = dense_row_axis(stage, width)
     for reduction in stage.reductions:
         if not reduction.reducer.any_order:
             return "a reduction must run in its written order"
         if any(isinstance(axis, Axis) and axis not in rows for axis in reduction.free):
             return "one reduction runs inside another"
-        if rows and not reads_densely(reduction.elements, reduction.axes[-1], width):
+        # Where no axis is contiguous either rule has to gather, and this one keeps the row in the cache.
+        if across and not reads_densely(reduction.elements, reduction.axes[-1], width):
             return "a reduction does not run along memory"
-        if rows and estimate(reduction.axes[-1].extent) < width // 2 and reads_densely(reduction, rows[-1], width):
+        if across and estimate(reduction.axes[-1].extent) < width // 2:
             return "the rows are too short to fill a vector"
 
     for row in in_parallel(builder, volume(rows), work(stage.values) + volume(inner)):

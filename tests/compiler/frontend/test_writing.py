@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -76,7 +77,8 @@ def assert_round_trip(module):
 
 @pytest.mark.parametrize("path", CORPUS, ids=lambda path: path.parent.name)
 def test_the_corpus_parses_back(path):
-    assert_round_trip(read(path.read_text()))
+    workers = json.loads(path.with_name("case.json").read_text()).get("workers") if path.suffix == ".txt" else None
+    assert_round_trip(read(path.read_text(), MeshConfig.model_validate(workers or {}).meshes))
 
 
 @pytest.mark.parametrize(

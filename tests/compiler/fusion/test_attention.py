@@ -36,6 +36,11 @@ def softmax(x, axis=-1):
             lambda s, v: (softmax(s) @ v).swapaxes(1, 2),
             True,
         ),
+        (
+            "e = R.tril(R.exp(scores - R.max(R.tril(scores), -1, True)))\nreturn e / R.sum(e, -1, True) @ v",
+            lambda s, v: softmax(np.where(np.tri(*s.shape[1:]), s, -np.inf)) @ v,
+            True,
+        ),
         ("return R.nn.softmax(scores, 1) @ v", lambda s, v: softmax(s, 1) @ v, False),
         ("return R.nn.softmax(scores, 0) @ v", lambda s, v: softmax(s, 0) @ v, False),
         (

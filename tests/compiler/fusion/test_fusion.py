@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -38,6 +40,22 @@ def test_what_shares_a_kernel(body, reference, schedules):
     compiled = build(body, {"x": X, "w": W, "v": V})
     assert_close(compiled(X, W, V), reference())
     assert compiled.schedules == schedules
+
+
+def test_the_parts_of_a_split_are_one_kernel():
+    compiled = build("R.split(x, 4, axis=1)", {"x": X})
+    np.testing.assert_array_equal(compiled(X), np.split(X, 4, 1))
+    assert compiled.schedules == ["elementwise"]
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+@pytest.mark.parametrize("step", [1, 5])
+def test_a_softmax_through_any_layout_has_a_rule_of_its_own(order, step):
+    x = random(19, 23, 100)
+    compiled = build(f"R.nn.softmax(R.permute_dims(R.strided_slice(x, [2], [0], [100], [{step}]), {order}))", {"x": x})
+    raised = np.exp(x[..., ::step].transpose(order))
+    assert_close(compiled(x), raised / raised.sum(-1, keepdims=True))
+    assert compiled.schedules in (["row_reduction"], ["column_reduction"])
 
 
 def test_the_manifest_says_why_a_kernel_ends():
