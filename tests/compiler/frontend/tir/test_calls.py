@@ -149,3 +149,10 @@ def test_a_size_may_be_a_choice_between_sizes():
     assert compiled.schedules == ["elementwise"]
     for count, kept in [(0, 0), (1, 1), (3, 2), (5, 5), (9, 2)]:
         assert_close(compiled(x := random(count)), x[count - kept :])
+
+
+def test_a_distributed_call_places_its_results():
+    call = 'y = R.dist.call_tir(Module.double, x, R.DTensor((7,), "float32", "mesh[0]", "S[0]"))\nreturn y'
+    compiled = Compiled(calling(DOUBLE, call, x=(x := random(7))), mesh="3")
+    assert compiled.info.placements["x"] == compiled.info.placements["y"] == "mesh[0]:S[0]"
+    assert_close(compiled(x), x * 2)

@@ -7,11 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.compiler.frontend.tir.kernels import module_text, private
-from tests.harness import Compiled, random
+from tests.harness import Compiled, function_text, random
 
-SIZE = 6
-SHAPES = {"A": (SIZE, SIZE), "B": (SIZE, SIZE), "C": (SIZE,), "D": (SIZE,)}
-RANGES = [f"{SIZE}"] * 4 + ["2", "3", "1", "0", f"1, {SIZE}", f"{SIZE - 1}, -1, -1", f"0, {SIZE}, 2"]
+RANKS = {"A": 2, "B": 2, "C": 1, "D": 1}
+RANGES = ["n"] * 4 + ["2", "3", "1", "0", "1, n", "n - 1, -1, -1", "0, n, 2"]
 PYTHON = types.SimpleNamespace(max=max, min=min, Select=lambda holds, first, second: first if holds else second)
 
 
@@ -24,13 +23,13 @@ class Writer:
 
     def index(self, loops):
         i, j = self.pick(loops or ["0"]), self.pick(loops or ["1"])
-        return self.pick([i] * 12 + ["2", f"{SIZE - 1} - {i}", f"({i} + 1) % {SIZE}", f"({i} * 3 + {j}) % {SIZE}"])
+        return self.pick([i] * 12 + ["2", f"n - 1 - {i}", f"({i} + 1) % n", f"({i} * 3 + {j}) % n"])
 
     def element(self, loops):
-        name = self.pick(list(SHAPES))
-        if len(loops) >= len(SHAPES[name]) and self.pick([True, True, False]):
-            return f"{name}[{', '.join(loops[: len(SHAPES[name])])}]"
-        return f"{name}[{', '.join(self.index(loops) for _ in SHAPES[name])}]"
+        name = self.pick(list(RANKS))
+        if len(loops) >= RANKS[name] and self.pick([True, True, False]):
+            return f"{name}[{', '.join(loops[: RANKS[name]])}]"
+        return f"{name}[{', '.join(self.index(loops) for _ in range(RANKS[name]))}]"
 
     def condition(self, loops):
         i, j = self.pick(loops or ["0"]), self.pick(loops or ["1"])
@@ -65,25 +64,22 @@ class Writer:
         return lines
 
 
-def check(body):
-    arrays = {
-        name: random(*shape, dtype="int64", seed=ord(name)) for name, shape in {"X": SHAPES["A"], **SHAPES}.items()
-    }
-    stated = {name: f'R.Tensor({array.shape}, "int64")' for name, array in arrays.items()}
-    caller = f"""
-        @R.function
-        def main({", ".join(f"{name}: {each}" for name, each in stated.items())}):
-            return R.call_tir_inplace(Module.f, (X, A, B, C, D), [1, 2, 3, 4], [{", ".join([*stated.values()][1:])}])
-    """
-    compiled = Compiled(module_text(private("f", body, **arrays), caller))
+def check(body, size, is_symbolic):
+    ranks = {"X": 2, **RANKS}
+    arrays = {name: random(*[size] * rank, dtype="int64", seed=ord(name)) for name, rank in ranks.items()}
+    stated = {name: (("n" if is_symbolic else size,) * rank, "int64") for name, rank in ranks.items()}
+    caller = function_text(
+        "R.call_tir_inplace(Module.f, (X, A, B, C, D), [1, 2, 3, 4], [A.ty, B.ty, C.ty, D.ty])", stated
+    )
+    compiled = Compiled(module_text(private("f", f"n = X.shape[0]\n{body}", **stated), caller))
     results = compiled(*arrays.values())
     with np.errstate(over="ignore"):
-        exec(body, {"T": PYTHON, **arrays})
-    for name, result in zip(SHAPES, results, strict=True):
+        exec(body, {"T": PYTHON, "n": size, **arrays})
+    for name, result in zip(RANKS, results, strict=True):
         np.testing.assert_array_equal(result, arrays[name], err_msg=f"{name} after\n{body}")
     return compiled
 
 
-@given(st.randoms(use_true_random=False))
-def test_random_loops_agree_with_python(chance):
-    check("\n".join(Writer(chance).block([], [], 4)))
+@given(st.randoms(use_true_random=False), st.sampled_from([3, 6, 17]), st.booleans())
+def test_random_loops_agree_with_python(chance, size, is_symbolic):
+    check("\n".join(Writer(chance).block([], [], 4)), size, is_symbolic)
