@@ -114,6 +114,10 @@ class FunctionBuilder:
             self._constants[buffer] = array
         return self._buffers_of_arrays[id(array)]
 
+    def array_of(self, buffer: Buffer) -> NDArray[Any] | None:
+        """The elements, if the buffer is a constant with dimensions."""
+        return self._constants.get(buffer)
+
     def annotate(self, value: Buffer, placement: Placement, location: Location | None) -> Buffer:
         """The same elements, as a new value with a fixed placement."""
         annotated: Buffer = self.apply("dist.annotate_sharding", identity, {"x": value}, location)

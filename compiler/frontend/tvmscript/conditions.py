@@ -8,7 +8,7 @@ from typing import Any
 from compiler.errors import UserError
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Axis, Index, Symbolic, maximum, minimum
-from compiler.ir.node import Node, find, walk
+from compiler.ir.node import Node, walk
 from compiler.ir.scalar import Apply, Const, Expr, Lookup, Nonnegative, at_most, below, const, same
 
 _LONGEST_CONDITION = 8192
@@ -55,7 +55,7 @@ def chosen_size(condition: Expr, if_true: Index, if_false: Index) -> Index | Non
         match node, [weights.get(child, 0) for child in node.children]:
             case Const(bits=bit), _:
                 weights[node] = bit
-            case Nonnegative(index=index), _ if not (find(index, Axis) or find(index, Lookup)):
+            case Nonnegative(index=index), _ if not any(isinstance(each, Axis | Lookup) for each in walk(index)):
                 weights[node] = minimum(maximum(index + 1, 0), 1)
             case Apply(primitive="and" | "or" as primitive), [left, right] if node.depth <= _DEEPEST_CHOICE:
                 weights[node] = minimum(left, right) if primitive == "and" else maximum(left, right)

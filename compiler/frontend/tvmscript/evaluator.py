@@ -216,7 +216,7 @@ class Evaluator:
         if not isinstance(callee, Dotted):
             raise UserError(f"cannot call {describe(callee)}", "a module is read, never run")
         if callee.path not in self.builtins:
-            hint = suggestion(callee.path, self.callable_names()) or "docs/tvmscript.md lists what a module may use"
+            hint = suggestion(callee.path, self.callable_names()) or "docs/ops.md lists what a module may use"
             raise UserError(f"{callee.path} is not supported", hint)
         builtin = self.builtins[callee.path]
 

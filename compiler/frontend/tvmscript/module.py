@@ -25,7 +25,9 @@ from compiler.frontend.tvmscript.tir import read_kernel_entry
 from compiler.frontend.tvmscript.values import ConstantTable, Dotted, FunctionValue, Helper, ModuleValue, SymbolName
 from compiler.ir.graph import Function, Module
 
-KNOWN_NAMES = {name: Dotted.of(name) for name in ("I", "R", "T", "tvm", "relax", "topi", "np", "TypeVar", "float")}
+KNOWN_NAMES = {
+    name: Dotted.of(name) for name in ("I", "R", "T", "tvm", "relax", "te", "topi", "np", "TypeVar", "float")
+}
 _TOP_LEVEL = Builtins(LITERALS | CONSTANTS)
 
 
@@ -100,7 +102,7 @@ class ModuleReader(Evaluator):
                 self._read_class(statement)
             case ast.FunctionDef():
                 self._read_function(statement)
-            case ast.Pass():
+            case ast.Pass() | ast.If(ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]), _, []):
                 pass
             case _:
                 raise UserError(

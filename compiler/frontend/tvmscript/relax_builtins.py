@@ -8,7 +8,7 @@ from typing import Protocol
 
 from api_schemas.mesh import Mesh
 from compiler.errors import Location, UserError
-from compiler.frontend.builder import FunctionBuilder
+from compiler.frontend.builder import FunctionBuilder, check_shape
 from compiler.frontend.tvmscript.constants import CONSTANTS
 from compiler.frontend.tvmscript.evaluator import Builtins
 from compiler.frontend.tvmscript.literals import LITERALS, Size
@@ -29,8 +29,9 @@ from compiler.frontend.tvmscript.values import (
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Index, Symbolic
 from compiler.ir.placement import Placement
-from compiler.ir.scalar import Buffer, Expr
+from compiler.ir.scalar import Buffer, Expr, at_most, index_value, select
 from compiler.ir.shapes import MAX_RANK, Shape
+from compiler.ops.tensor import Indices, compute
 
 RELAX = Builtins(LITERALS | CONSTANTS)
 
@@ -48,6 +49,8 @@ class Context(Protocol):
     def location(self) -> Location | None: ...
 
     def size(self, value: object) -> Index: ...
+
+    def item(self, owner: object, key: object) -> object: ...
 
     def check_type(self, declared: Type, value: object) -> None: ...
 
@@ -140,6 +143,48 @@ def _shape(_: Context, values: Shape) -> ShapeValue:
 @RELAX.define("R.shape_of")
 def _shape_of(_: Context, expr: Buffer) -> ShapeValue:
     return ShapeValue(expr.shape)
+
+
+@RELAX.define("R.shape_to_tensor")
+def _shape_to_tensor(context: Context, expr: Shape) -> object:
+    return context.builder.apply("shape_to_tensor", _sizes_as_elements, {"sizes": expr}, context.location)
+
+
+def _sizes_as_elements(sizes: Shape) -> Buffer:
+    check_shape((1,) * len(sizes))
+
+    def element(i: Indices) -> Expr:
+        value = index_value(0)
+        for dim, size in reversed(list(enumerate(sizes))):
+            value = select(at_most(i[0], dim), index_value(size), value)
+        return value
+
+    return compute((len(sizes),), element)
+
+
+@RELAX.define("R.tensor_to_shape")
+def _tensor_to_shape(context: Context, expr: Buffer) -> ShapeValue:
+    array = context.builder.array_of(expr)
+    if array is None or array.ndim != 1 or not expr.dtype.is_integer:
+        hint = "no size can depend on a tensor's elements: write R.shape([...])"
+        raise UserError("R.tensor_to_shape takes only a constant list of integers", hint)
+    return ShapeValue(tuple(array.tolist()))
+
+
+@RELAX.define("R.builtin.alloc_tensor")
+def _allocate(context: Context, shape: Shape, dtype: DType, *_: object, **__: object) -> object:
+    """TVM leaves the elements undefined, so any will do."""
+    return context.call_op("zeros", (shape, dtype), {})
+
+
+@RELAX.define("R.emit")
+def _emit(_: Context, value: object) -> object:
+    return value
+
+
+@RELAX.define("R.TupleGetItem")
+def _item(context: Context, tuple_value: object, index: int) -> object:
+    return context.item(tuple_value, index)
 
 
 @RELAX.define("R.tuple")

@@ -16,6 +16,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _TYPE_PARAMETERS = re.compile(r"^([ \t]*(?:def|class)[ \t]+\w+[ \t]*)(\[[\w \t,:.]*\])", re.MULTILINE)
+_AFTER_DECORATOR = re.compile(r"@.*\n([ \t]+)(?:class|def)\b")
 _FIRST_CODE_INDENT = re.compile(r"^([ \t]*)[^ \t#\n]", re.MULTILINE)
 
 
@@ -34,15 +35,19 @@ class Source:
         ]
         # Each change keeps every character in its column.
         text = _TYPE_PARAMETERS.sub(lambda match: match[1] + " " * len(match[2]), text).replace("\xa0", " ")
+        self._parsed_lines = text.split("\n")
+        # A selection often starts at the decorator, and so leaves out the indent of its first line.
+        lost_indent = match[1] if (match := _AFTER_DECORATOR.match(text)) else ""
+        self._first_line_shift, text = len(lost_indent), lost_indent + text
         first = _FIRST_CODE_INDENT.search(text)
         self._added_lines = 1 if first and first[1] else 0
-        self._parsed_lines = text.split("\n")
         body = self._parse("if 1:\n" * self._added_lines + text).body
         self.statements = [*body[0].body, *body[1:]] if self._added_lines and isinstance(body[0], ast.If) else body
 
     def location(self, node: ast.AST) -> Location:
         line = getattr(node, "lineno", 1 + self._added_lines) - self._added_lines
         text, offset = self._parsed_lines[line - 1], getattr(node, "col_offset", 0)
+        offset -= self._first_line_shift * (line == 1)
         return self._at(line, 1 + (offset if text.isascii() else len(text.encode()[:offset].decode(errors="ignore"))))
 
     def _at(self, line: int, column: int) -> Location:

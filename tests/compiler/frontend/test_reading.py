@@ -4,7 +4,7 @@ import textwrap
 import numpy as np
 import pytest
 
-from tests.harness import Compiled, assert_close, build, random
+from tests.harness import Compiled, assert_close, build, errors, function_text, random
 
 MODULE = """\
 # Größe
@@ -104,3 +104,21 @@ def test_options_pin_shapes_and_name_weights():
     compiled = build("x @ w1", types, options={"shapes": {"x": [2, 9]}, "weights": ["w*"]})
     assert [(param.shape, param.weight) for param in compiled.info.params] == [([2, 9], False), ([9, 5], True)]
     assert_close(compiled(random(2, 9), random(9, 5)), random(2, 9) @ random(9, 5))
+
+
+def test_a_paste_may_lack_its_first_indent_and_end_with_a_script():
+    source = textwrap.indent(function_text("-x", {"x": (x := random(3))}), "    ").lstrip()
+    assert_close(Compiled(source + 'if __name__ == "__main__":\n    print(main)\n')(x), -x)
+    assert errors(source.replace("R.function", "R.function(private=y)"))[0].column == 21
+
+
+def test_shapes_and_tensors_convert_and_tuples_have_items():
+    body = """
+        workspace = R.builtin.alloc_tensor(R.shape([65536]), R.dtype("uint8"), R.prim_value(0))
+        y = R.emit(R.reshape(x, R.tensor_to_shape(R.const([-1, 2], "int64"))))
+        return R.shape_to_tensor(R.shape_of(R.TupleGetItem((x, y), 1)))
+    """
+    compiled = build(body, {"x": (("n", 4), "float32")})
+    assert_close(compiled(random(3, 4)), np.array([6, 2]))
+    assert (len(compiled.schedules), compiled.info.workspace_bytes) == (1, 0)
+    assert "only a constant" in errors(function_text("R.tensor_to_shape(x)", {"x": np.array([1])}))[0].message
