@@ -1,0 +1,1 @@
+"""Programs that use Shardforge. Each runs on its own."""
