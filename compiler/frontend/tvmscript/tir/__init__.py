@@ -10,9 +10,11 @@ from compiler.frontend.tvmscript.tir.constructs import CONSTRUCTS, HINTS
 from compiler.frontend.tvmscript.tir.entry import read_kernel_entry
 from compiler.frontend.tvmscript.tir.intrinsics import INTRINSICS
 
+_DECLARATIONS = ("T.handle", "T.let", "T.LetStmt", "T.var")
+
 SUPPORTED_NAMES = {
-    "structure": tuple(sorted([*(name for name in CONSTRUCTS if name.startswith("T.")), "T.handle", "T.let"])),
-    "values": tuple(sorted(INTRINSICS)),
+    "structure": tuple(sorted([*(name for name in CONSTRUCTS if name.startswith("T.")), *_DECLARATIONS])),
+    "values": tuple(sorted([*INTRINSICS, "T.all", "T.any", "T.Let"])),
     "hints": tuple(sorted(HINTS)),
 }
 """The `T.*` names that a kernel may use, by kind."""

@@ -101,7 +101,21 @@ class ExpressionReader(FunctionReader):
     def call(self, callee: object, args: Sequence[ast.expr], keywords: Sequence[ast.keyword]) -> object:
         if callee in _SELECTIONS and len(args) == 3:
             return self._selection(*args)
+        if callee in (Dotted("T.all"), Dotted("T.any")) and not keywords:
+            return self._connective(callee == Dotted("T.all"), map(self.evaluate, args), len(args))
+        if callee == Dotted("T.Let"):
+            return self._let([*args, *(keyword.value for keyword in keywords if keyword.arg == "where")])
         return super().call(callee, args, keywords)
+
+    def _let(self, arguments: Sequence[ast.expr]) -> object:
+        match arguments:
+            case [body, ast.Dict(keys=[ast.Name(id=name)], values=[value])]:
+                outer, self.scope = self.scope, self.scope.new_child({name: self.evaluate(value)})
+                try:
+                    return self.evaluate(body)
+                finally:
+                    self.scope = outer
+        raise UserError("T.Let takes an expression and one binding", "write T.Let(v * v, where={v: x + 1})")
 
     def _selection(self, test: ast.expr, if_true: ast.expr, if_false: ast.expr) -> object:
         condition = self._strict(truth, self.evaluate(test))

@@ -50,6 +50,15 @@ class KernelReader(BodyBuilder):
         self._mutable: set[Var] = set()
         self._end_of_scope: Position = (0, 0)
 
+    def declared_by(self, statement: ast.stmt) -> list[str]:
+        """Also `n = T.var("int64")`, and `v = T.float32()` for a name that `T.Let` will bind."""
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=name)], value=ast.Call(ast.Attribute(attr=kind) as callee, args)):
+                declares = kind == "var" or (kind in tuple(DType) and not args)
+                if declares and self.evaluate(callee) == Dotted(f"T.{kind}"):
+                    return [name]
+        return super().declared_by(statement)
+
     def read_body(self, scalars: Mapping[str, object]) -> None:
         self.scope.update(scalars)
         self.read_parameters(scalars)
@@ -101,6 +110,11 @@ class KernelReader(BodyBuilder):
                 self._read_while(test, body)
             case ast.If(test=test, body=body, orelse=otherwise):
                 self._read_branch(test, body, otherwise)
+            case ast.With(items=[ast.withitem(ast.Call(ast.Attribute(attr="LetStmt"), [value]), ast.Name() as name)]):
+                with self.nested(self.region) as statements:
+                    self._declare(name, self.evaluate(value))
+                    self.read_statements(statement.body)
+                self.statements += statements
             case ast.With(items=[ast.withitem(opener, None)], body=body):
                 self._read_with(self.evaluate(opener), body)
             case ast.Assert(test=test):

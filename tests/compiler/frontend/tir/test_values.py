@@ -83,3 +83,15 @@ def test_integers(expression, expected):
 )
 def test_types_combine_as_in_tir(expression, dtype, value, expected):
     assert evaluate(expression, "float64", x=np.array([value], dtype)).tolist() == [expected]
+
+
+def test_the_older_ways_to_declare_bind_and_connect():
+    body = """
+        n = T.var("int64")
+        v = T.float32()
+        for i in range(n):
+            with T.LetStmt(X[i] + 1) as w:
+                Y[i] = T.Select(T.all(i > 0, T.any(X[i - 1] > 0, i == 1)), T.Let(v * v, where={v: w * 2}), w)
+    """
+    compiled = kernel(body, X=(("n",), "float32"), Y=(("n",), "float32"))
+    assert compiled(np.array([-1, 2, -3, 4], "float32")).tolist() == [0, 36, 16, 5]
