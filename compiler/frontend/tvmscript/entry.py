@@ -178,6 +178,9 @@ def _result_port(reader: RelaxReader, name: str, value: object) -> Port:
             return Port(name, "shape", sizes=sizes)
         case Cache():
             return Port(name, "cache", cache=value)
+        case None:
+            # TVM passes a null object from function to function to order their effects. An empty cache does as well.
+            return Port(name, "cache", cache=reader.builder.new_cache("the null object"))
         case ScalarValue(buffer=buffer):
             return Port(name, "scalar", buffer)
         case bool() | float():

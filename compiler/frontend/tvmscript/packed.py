@@ -28,6 +28,14 @@ def _call_packed(context: Context, func: str, *args: object, **keywords: object)
     return _call(context, func, args, _stated_type(keywords, "ty_args", "sinfo_args"))
 
 
+@PACKED_CALLS.define("R.call_inplace_packed")
+def _call_inplace_packed(
+    context: Context, func: str, *args: object, inplace_indices: tuple[int, ...], **keywords: object
+) -> object:
+    """Each function knows for itself what it changes."""
+    return _call_packed(context, func, *args, **keywords)
+
+
 @PACKED_CALLS.define("R.call_dps_packed")
 def _call_dps_packed(
     context: Context, func: str, args: tuple[object, ...], out_ty: object = None, **keywords: object

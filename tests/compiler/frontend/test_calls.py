@@ -198,6 +198,28 @@ def test_packed_builtins_and_device_hints():
     assert_close(build(body, {"x": x})(x), x.cumsum(-1), "int32")
 
 
+EFFECTS = """
+@R.function
+def _initialize_effect() -> R.Tuple(R.Any, R.Any):
+    _io: R.Any = R.null_value()
+    rows = R.zeros((4, 2), "float32")
+    return _io, R.call_pure_packed("vm.builtin.attention_kv_cache_create", rows, R.shape([4, 2]), 0, ty_args=R.Any)
+
+@R.function
+def forward(x: R.Tensor((3, 2), "float32"), _io: R.Any, c: R.Any):
+    return _io, R.call_inplace_packed("vm.builtin.attention_kv_cache_append", c, x, inplace_indices=[0], ty_args=R.Any)
+"""
+
+
+@pytest.mark.parametrize("mesh", [None, "2"])
+def test_the_effects_of_an_exported_module_pass_from_call_to_call(mesh):
+    program = shardforge.load(shardforge.compile(EFFECTS, mesh))
+    effects = program["_initialize_effect"]()
+    for _ in range(2):
+        effects = program["forward"](random(3, 2), *effects)
+    assert [len(each) for each in effects] == [0, 6]
+
+
 def test_other_packed_functions_are_refused_by_name():
     body = """
         y = R.call_dps_packed("runtime.disco.recv_from_worker0", (x,), out_ty=x.ty)

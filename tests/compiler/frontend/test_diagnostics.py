@@ -56,7 +56,7 @@ def test_a_fault_has_its_place_its_line_and_a_hint(line, column, message, hint):
         (function_text("x", {"x": (("n * 2",), "float32")}), "only inside expressions"),
         (function_text("x", {"x": (("n +",), "float32")}), "is no size"),
         (function_text("m = T.int64()\nreturn R.reshape(x, (m,))", TYPES), "'m' has no value"),
-        (function_text("y = x\nreturn None", TYPES), "cannot return None"),
+        (function_text("y = x\nreturn R", TYPES), "cannot return R"),
         (function_text("x", TYPES, num_input=3), "num_input must be from 0 to 2"),
         (function_text("x", TYPES).replace("return ", "y = "), "must end by returning"),
         (function_text("x", TYPES) * 2, "two functions named main"),

@@ -35,7 +35,7 @@ def main(c: R.Tensor((1,), "bool"), w: R.Tensor((3,), "float64"), n: R.Tuple(R.T
     if k == 0:
         R.match_cast(k, R.Prim(value=lambda_ * 2))
     constants = table, R.const([True, False]), R.const([0.1], "bfloat16")
-    return y, constants, R.shape([-k // 2 + k]), (), 2.5, k * 2, R.shape_to_tensor((k, 3))
+    return y, constants, R.shape([-k // 2 + k]), (), 2.5, k * 2, R.shape_to_tensor((k, 3)), None
 """
 
 KERNELS = """

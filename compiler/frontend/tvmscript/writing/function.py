@@ -82,7 +82,9 @@ class FunctionWriter:
                 return parenthesised(map(self._result, port.fields))
             case "scalar":
                 return f"R.prim_value({self._spell(port.buffer or port.sizes[0])})"
-        return self._spell(port.buffer or port.cache or ShapeValue(port.sizes))
+            case "cache":
+                return self._spell.known.get(port.cache, "R.null_value()")
+        return self._spell(port.buffer or ShapeValue(port.sizes))
 
     # The body
 
