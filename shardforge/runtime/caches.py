@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from shardforge.runtime.native import Library
+from shardforge.runtime.transport import Transport
 
 
 class _Stores:
@@ -18,15 +19,20 @@ class _Stores:
         self._native.shardforge_cache_create.restype = ctypes.c_void_p
         self._native.shardforge_cache_length.restype = ctypes.c_int64
         self.addresses: list[int] = [self._native.shardforge_cache_create() for _ in range(ranks)]
+        self.rows_elsewhere = 0
         for handle in self._handles():
             weakref.finalize(self, self._native.shardforge_cache_destroy, handle).atexit = False
         if not all(self.addresses):
             raise MemoryError
 
     def length(self) -> int:
+        return max(self.rows_here(), self.rows_elsewhere)
+
+    def rows_here(self) -> int:
         return int(max(map(self._native.shardforge_cache_length, self._handles())))
 
     def reset(self) -> None:
+        self.rows_elsewhere = 0
         for handle in self._handles():
             self._native.shardforge_cache_reset(handle)
 
@@ -71,6 +77,14 @@ class KVCache:
 
 Caches: TypeAlias = Mapping[str, Sequence[KVCache]]
 """The cache that each rank uses, by name."""
+
+
+def share_lengths(caches: Caches, transport: Transport) -> None:
+    """A process outside a cache's mesh stores no rows, but its `len` must count them. The caches must be lent."""
+    stores = [cache._stores for (cache,) in caches.values() if cache._stores]
+    by_process = transport.collect([[each.rows_here() for each in stores]])
+    for each, lengths in zip(stores, zip(*by_process, strict=True), strict=True):
+        each.rows_elsewhere = max(lengths)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from api_schemas.manifest import FunctionInfo, ValueInfo
 from shardforge.runtime.arguments import solve_symbols
 from shardforge.runtime.arrays import Array, Recycler, address, numpy_dtype
-from shardforge.runtime.caches import Caches, KVCache, lent
+from shardforge.runtime.caches import Caches, KVCache, lent, share_lengths
 from shardforge.runtime.native import Library
 from shardforge.runtime.shards import NOTHING, Distribution, Ranks
 
@@ -35,7 +35,7 @@ class Entry:
 
     def __init__(self, name: str, info: FunctionInfo, library: Library, constants: Array) -> None:
         self.name, self.info, self.transport = name, info, library.transport
-        self.ranks = Ranks(name, info, library.transport)
+        self.ranks = Ranks(info, library.transport)
         self.memory = Recycler()
         self.params = {leaf.name: leaf for param in info.params for leaf in param.leaves()}
         self.results = {f"<{leaf.name}>": leaf for result in info.results for leaf in result.leaves()}
@@ -78,6 +78,8 @@ class Entry:
         caches = {name: caches.get(name) or [KVCache()] * len(self.ranks.local) for name in self._caches.values()}
         with lent(caches, self._library) as stores:
             self._call("run", sizing, buffers, stores)
+            if self.transport.processes > 1 and len(self.info.meshes) > 1:
+                share_lengths(caches, self.transport)
         returned = {name: self._caches[each.cache] for name, each in self.results.items() if each.kind == "cache"}
         return {**results, **{name: caches[first] for name, first in returned.items()}}
 
@@ -87,8 +89,8 @@ class Entry:
             for rank in range(len(self.ranks.local))
             for name in self._slots
         ]
-        self.transport.agree(entry := f"{self.info.native.prefix}_{phase}", sizing.symbols)
-        if message := self._library.call(entry, sizing.table, pointers):
+        self.transport.agree(f"{phase} {self.name} of {self._library.name}", sizing.symbols)
+        if message := self._library.call(f"{self.info.native.prefix}_{phase}", sizing.table, pointers):
             sizes = ", ".join(f"{name} = {value}" for name, value in sizing.symbols.items())
             raise ValueError(f"{self.name}: {message}" + (f" (with {sizes})" if sizes else ""))
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from api_schemas.manifest import FunctionInfo, ValueInfo
 from shardforge.runtime.arguments import Leaf, by_name, leaves, shape_of
-from shardforge.runtime.arrays import Array, dense
+from shardforge.runtime.arrays import Array, dense, numpy_dtype
 from shardforge.runtime.caches import Caches, KVCache
 from shardforge.runtime.entry import Entry, Shapes, Shards, Sizing
 from shardforge.runtime.shards import NOTHING
@@ -47,11 +47,7 @@ class Function:
             given = self._leaves(self._complete(args, kwargs))
             sizing = entry.sizing(self._shapes(given))
             results = self._run(sizing, self._split({**self._bound.waiting, **given}, sizing), self._caches(given))
-        values = sizing.values
-        return self._structure(
-            entry.ranks.join(results[name], values[name], entry.memory) if name in results else values[name].shape
-            for name in entry.results
-        )
+            return self._structure(self._whole(name, results.get(name), sizing) for name in entry.results)
 
     def bind(self, /, **arguments: Any) -> Function:
         """The function of the other parameters. It holds copies, already sharded; later changes to the arrays miss it.
@@ -156,6 +152,14 @@ class Function:
         if not self._bound.is_prepared:
             inputs |= self._entry.prepare(sizing, inputs)
         return self._entry.run(sizing, inputs, {**self._bound.caches, **caches})
+
+    def _whole(self, name: str, shards: Sequence[Any] | None, sizing: Sizing) -> Leaf:
+        entry, where = self._entry, sizing.values[name]
+        if shards is None:
+            return where.shape
+        if isinstance(shards[0], KVCache):
+            return shards[0]
+        return entry.ranks.join(shards, where, numpy_dtype(entry.results[name].dtype), entry.memory)
 
     def _structure(self, flat: Iterator[Leaf]) -> Any:
         results = _nest(self.info.results, flat)

@@ -1,6 +1,7 @@
 """`model.so`, and the contexts in which its functions run."""
 
 import ctypes
+import hashlib
 import tempfile
 import weakref
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ class Library:
 
     def __init__(self, artifact: Artifact, threads: int, transport: Transport) -> None:
         self.compiler = artifact.info.compiler
+        self.name = name_of(artifact)
         self.transport = transport
         self._threads = threads
         self.native = _open(artifact)
@@ -45,6 +47,12 @@ class Library:
         if message in _RESOURCE_ERRORS:
             raise MemoryError(message)
         return message
+
+
+def name_of(artifact: Artifact) -> str:
+    """Tells artifacts apart, whatever their files are called."""
+    checksums = " ".join(artifact.info.files.values())
+    return f"artifact {hashlib.sha256(checksums.encode()).hexdigest()[:12]}"
 
 
 def _open(artifact: Artifact) -> ctypes.CDLL:

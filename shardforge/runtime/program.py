@@ -1,7 +1,9 @@
 """Loads an artifact."""
 
 import os
+import sys
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
 
@@ -9,8 +11,13 @@ from api_schemas.targets import runnable_targets
 from shardforge.artifact import Artifact, ArtifactError
 from shardforge.runtime.entry import Entry
 from shardforge.runtime.function import Bound, Function
-from shardforge.runtime.native import Library
+from shardforge.runtime.native import Library, name_of
 from shardforge.runtime.transport import Transport
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+TransportChoice: TypeAlias = 'Literal["threads", "mpi"] | MPI.Intracomm'
 
 _MOST_THREADS = 4096
 
@@ -21,6 +28,7 @@ class Program(Mapping[str, Function]):
     def __init__(self, artifact: Artifact, threads: int, transport: Transport) -> None:
         self.artifact = artifact
         self.threads = threads
+        self._transport = transport
         info, library = artifact.info, Library(artifact, threads, transport)
         weights = artifact.read("weights.safetensors") if "weights.safetensors" in info.files else b""
         constants = np.frombuffer(weights, np.uint8)
@@ -28,30 +36,62 @@ class Program(Mapping[str, Function]):
         self._functions = {
             name: Function(Entry(name, function, library, constants), Bound()).bind()
             for name, function in info.functions.items()
+            if not transport.refusal(name, len(function.devices))
         }
 
     def __getitem__(self, name: str) -> Function:
-        if name not in self._functions:
-            raise KeyError(f"there is no function {name!r}; the artifact has {', '.join(self._functions)}")
-        return self._functions[name]
+        if name in self._functions:
+            return self._functions[name]
+        if name in self:
+            raise ValueError(self._transport.refusal(name, len(self.artifact.info.functions[name].devices)))
+        raise KeyError(f"there is no function {name!r}; the artifact has {', '.join(self)}")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.artifact.info.functions
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._functions)
+        return iter(self.artifact.info.functions)
 
     def __len__(self) -> int:
-        return len(self._functions)
+        return len(self.artifact.info.functions)
 
 
-def load(artifact_or_path: Artifact | str | os.PathLike[str], threads: int | None = None) -> Program:
-    """Load an artifact's native code into this process. The threads, by default one a core, are shared by its ranks."""
-    if threads is None:
-        threads = len(os.sched_getaffinity(0))
-    if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
-        raise ValueError(f"threads must be a number from 1 to {_MOST_THREADS}, not {threads!r}")
-    artifact = artifact_or_path if isinstance(artifact_or_path, Artifact) else Artifact.open(artifact_or_path)
-    if artifact.info.target not in runnable_targets():
-        raise ArtifactError(
-            f"the artifact is for {artifact.info.target}, which this machine cannot run; "
-            f"compile it for {' or '.join(runnable_targets()) or 'another machine'}"
-        )
-    return Program(artifact, threads, Transport())
+def load(
+    artifact_or_path: Artifact | str | os.PathLike[str],
+    threads: int | None = None,
+    transport: TransportChoice = "threads",
+) -> Program:
+    """Load an artifact's native code into this process. The threads, by default one a core, are shared by its ranks.
+
+    With "mpi" or an mpi4py communicator as the transport, each process runs one rank, and by default takes its share
+    of its machine's cores. All must then load, bind and call together.
+    """
+    chosen = open_transport(transport)
+    with chosen.together():
+        if threads is None:
+            threads = chosen.default_threads()
+        if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
+            raise ValueError(f"threads must be a number from 1 to {_MOST_THREADS}, not {threads!r}")
+        artifact = artifact_or_path if isinstance(artifact_or_path, Artifact) else Artifact.open(artifact_or_path)
+        if artifact.info.target not in runnable_targets():
+            raise ArtifactError(
+                f"the artifact is for {artifact.info.target}, which this machine cannot run; "
+                f"compile it for {' or '.join(runnable_targets()) or 'another machine'}"
+            )
+        chosen.agree(f"load {name_of(artifact)}", {})
+        return Program(artifact, threads, chosen)
+
+
+def open_transport(choice: TransportChoice) -> Transport:
+    if choice == "threads":
+        return Transport()
+    # Importing mpi4py starts MPI. Whoever has a communicator has done so already.
+    is_communicator = "mpi4py.MPI" in sys.modules and isinstance(choice, sys.modules["mpi4py.MPI"].Comm)
+    if choice != "mpi" and not is_communicator:
+        raise ValueError(f'transport must be "threads", "mpi" or an mpi4py communicator, not {choice!r}')
+    try:
+        from shardforge.runtime.mpi import transport_over
+    except (ImportError, RuntimeError) as error:  # the second is mpi4py's word for a missing MPI library
+        reason = str(error).partition("\n")[0]
+        raise ImportError(f"MPI needs the mpi extra: pip install 'shardforge[mpi]' ({reason})") from error
+    return transport_over() if isinstance(choice, str) else transport_over(choice)

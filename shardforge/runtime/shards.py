@@ -1,16 +1,16 @@
 """Cuts whole arrays into the shards of each rank, and joins them again."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from api_schemas.manifest import FunctionInfo, ValueInfo
 from shardforge.runtime.arrays import Array, Recycler, dense, snapshot
 from shardforge.runtime.sizes import Symbols, evaluate_shape
-from shardforge.runtime.transport import Transport
-
-Shape = tuple[int, ...]
+from shardforge.runtime.transport import Shape, Transport
 
 NOTHING = np.empty(0, np.uint8)
 """What a rank holds of a value on a mesh that it is not part of."""
@@ -25,13 +25,23 @@ class Distribution:
     blocks: Sequence[tuple[slice, ...]] | None
     """None if each rank that holds anything holds it all."""
 
+    @functools.cached_property
+    def sources(self) -> Mapping[int, Shape]:
+        """The first rank to hold each block, and the block's shape."""
+        first: dict[object, tuple[int, Shape]] = {}
+        for rank, shape in enumerate(self.shapes):
+            if shape is not None:
+                block = self.blocks and tuple((each.start, each.stop) for each in self.blocks[rank])
+                first.setdefault(block, (rank, shape))
+        return dict(first.values())
+
 
 class Ranks:
     """A function's ranks. Lists of shards have an item for each of the `local` ones."""
 
-    def __init__(self, name: str, info: FunctionInfo, transport: Transport) -> None:
+    def __init__(self, info: FunctionInfo, transport: Transport) -> None:
         self.count = len(info.devices)
-        self.local = transport.local_ranks(name, self.count)
+        self.local = transport.local_ranks(self.count)
         self._info, self._transport = info, transport
 
     def distribution(self, value: ValueInfo, symbols: Symbols) -> Distribution:
@@ -59,18 +69,13 @@ class Ranks:
             take(array[where.blocks[rank]]) if each else NOTHING for rank, each in zip(self.local, holds, strict=True)
         ]
 
-    def join(self, shards: Sequence[Array], where: Distribution, memory: Recycler) -> Array:
-        if where.blocks is None and None not in where.shapes:
-            return shards[0]
-        held = [
-            (rank, shard)
-            for rank, shard in enumerate(self._transport.collect(shards))
-            if where.shapes[rank] is not None
-        ]
+    def join(self, shards: Sequence[Array], where: Distribution, dtype: np.dtype[Any], memory: Recycler) -> Array:
+        """Each block comes from the first rank that holds it: after hand-written collectives, the others may differ."""
+        sources = self._transport.fetch(shards, where.sources, dtype)
         if where.blocks is None:
-            return held[0][1]
-        whole = memory.allocate(where.shape, held[0][1].dtype)
-        for rank, shard in held:
+            return next(iter(sources.values()))
+        whole = memory.allocate(where.shape, dtype)
+        for rank, shard in sources.items():
             whole[where.blocks[rank]] = shard
         return whole
 

@@ -2,16 +2,32 @@
 
 import contextlib
 import ctypes
+import os
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
+
+from shardforge.runtime.arrays import Array
 
 T = TypeVar("T")
+Shape = tuple[int, ...]
 
 
 class Transport:
     """The default: every rank is a thread of this process. Another transport spreads them over processes."""
 
-    def local_ranks(self, function: str, count: int) -> Sequence[int]:
+    process, processes = 0, 1
+    """Which of how many this one is."""
+
+    def default_threads(self) -> int:
+        return len(os.sched_getaffinity(0))
+
+    def refusal(self, function: str, count: int) -> str | None:
+        """Why a function of `count` ranks cannot run here, if it cannot."""
+        return None
+
+    def local_ranks(self, count: int) -> Sequence[int]:
         """Which of a function's `count` ranks run in this process."""
         return range(count)
 
@@ -19,12 +35,16 @@ class Transport:
         """Prepare a new `shardforge_context` for this transport."""
 
     def together(self) -> contextlib.AbstractContextManager[None]:
-        """Goes around each call and `bind`. If the block raises in one process, it must raise in all."""
+        """Goes around each use of the methods below, and may nest. If it raises in one process, it raises in all."""
         return contextlib.nullcontext()
 
-    def agree(self, entry: str, sizes: Mapping[str, int]) -> None:
-        """Called before native code runs. Raises unless every process is about to run that entry with those sizes."""
+    def agree(self, action: str, sizes: Mapping[str, int]) -> None:
+        """Raises unless every process is about to do that, with those sizes."""
 
     def collect(self, local: Sequence[T]) -> Sequence[T]:
-        """An item from every rank, given those from the local ones."""
+        """A small item from every rank, given those from the local ones."""
         return local
+
+    def fetch(self, local: Sequence[Array], shapes: Mapping[int, Shape], dtype: np.dtype[Any]) -> Mapping[int, Array]:
+        """The shards of the ranks that `shapes` names, given those of the local ones."""
+        return {rank: local[rank] for rank in shapes}

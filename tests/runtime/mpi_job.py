@@ -1,0 +1,183 @@
+"""What each of four processes does under mpiexec: `python -m tests.runtime.mpi_job FOLDER`. See test_mpi.py."""
+
+import os
+import signal
+import sys
+import tracemalloc
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import shardforge
+from shardforge.runtime import mpi, processes
+
+FOLDER, RANK = Path(sys.argv[1]), MPI.COMM_WORLD.rank
+
+
+def random(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def load(name, transport="mpi"):
+    return shardforge.load(FOLDER / f"{name}.zip", threads=1, transport=transport)["main"]
+
+
+def bits(result):
+    if isinstance(result, tuple | list):
+        return [bits(each) for each in result]
+    return (result.dtype, result.shape, result.tobytes()) if isinstance(result, np.ndarray) else result
+
+
+def assert_as_threads(name, *arguments):
+    assert bits(load(name)(*arguments)) == bits(load(name, "threads")(*arguments))
+
+
+def check_resharding():
+    for rows, columns in ((7, 5), (2, 1), (0, 3), (130, 67)):
+        assert_as_threads("resharding", random(rows, columns), random(columns, columns))
+
+
+def check_two_mesh_axes():
+    for rows in (1, 9):
+        assert_as_threads("grid", random(rows, 7), random(7, 9), random(9, 5))
+
+
+def check_two_meshes():
+    assert_as_threads("pipeline", random(3, 7), random(7, 9), random(9, 5))
+
+
+def check_hand_written_collectives():
+    calls = [(random(8, 3, seed=rank),) for rank in range(4)]
+    assert bits(load("by_hand").per_device([calls[RANK]])) == bits([load("by_hand", "threads").per_device(calls)[RANK]])
+    assert_as_threads("by_hand", *calls[0])
+
+
+def check_shards_in_and_out():
+    x, up, down = random(3, 7), random(7, 9), random(9, 5)
+    calls = [(x, part, None) for part in np.split(up, [5], 1)] + [(None, None, part) for part in np.split(down, [5])]
+    want = load("pipeline", "threads").per_device(calls)[RANK]
+    assert bits(load("pipeline").per_device([calls[RANK]])) == bits([want])
+
+
+def check_branches():
+    for sign in (1, -1):
+        assert_as_threads("branch", sign * np.abs(random(5, 3)))
+
+
+def check_caches():
+    for name in ("cache", "cache_on_one_stage"):
+        steps = [load(name, transport).bind(cache=shardforge.KVCache()) for transport in ("mpi", "threads")]
+        for rows, total in ((3, 3), (1, 4), (2, 6)):
+            with pytest.raises(ValueError, match="the view is"):
+                steps[0](random(rows, 6), (total + 1,))
+            (got, cache), (want, _) = (step(random(rows, 6), (total,)) for step in steps)
+            assert bits(got) == bits(want)
+            assert len(cache) == total
+
+
+def check_messages_go_in_chunks():
+    with mock.patch.object(processes, "CHUNK_BYTES", 52):
+        assert_as_threads("resharding", random(23, 11), random(11, 11))
+
+
+def check_a_process_keeps_only_its_shard():
+    function, table = load("lookup"), random(1 << 16, 4)
+    tracemalloc.start()
+    bound = function.bind(table=table)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert 0.25 <= held / table.nbytes < 0.3
+    assert bits(bound(np.arange(3))) == bits(table[:3])
+
+
+def check_a_communicator_of_two():
+    pair = MPI.COMM_WORLD.Split(RANK // 2)
+    x = random(5, 3, seed=RANK // 2)
+    assert bits(load("pair", pair)(x)) == bits(load("pair", "threads")(x))
+
+
+def check_default_threads():
+    program = shardforge.load(FOLDER / "grid.zip", transport="mpi")
+    assert program.threads == max(1, len(os.sched_getaffinity(0)) // 4)
+
+
+def check_another_count_of_ranks():
+    program = shardforge.load(FOLDER / "pair.zip", transport="mpi")
+    assert "main" in program
+    with pytest.raises(ValueError, match="main has 2 ranks, but MPI has 4 processes"):
+        program["main"]
+
+
+def assert_all_fail(error, words, odd_rank, odd_call):
+    """One process makes the odd call, and the others a good one. Then a good call must work."""
+    function, table, ids = load("split_lookup"), random(5, 4), np.arange(8) % 5
+    with pytest.raises(error, match=words):
+        odd_call(function, table, ids) if odd_rank == RANK else function(table, ids)
+    assert bits(function(table, ids)[0]) == bits(table[ids])
+
+
+def check_a_native_check_on_one_rank():
+    assert_all_fail(ValueError, "main: an index is out of range", 3, lambda call, table, ids: call(table, ids + 5))
+
+
+def check_a_bad_argument_in_one_process():
+    words = "ids must have dtype int64, not float64\non rank 2"
+    assert_all_fail(TypeError, words, 2, lambda call, table, ids: call(table, ids / 1))
+
+
+def check_sizes_that_differ():
+    assert_all_fail(ValueError, "rank 0 .* n = 8.* rank 1 .* n = 7", 1, lambda call, table, ids: call(table, ids[1:]))
+
+
+def check_calls_that_differ():
+    assert_all_fail(ValueError, "must do the same", 1, lambda call, table, ids: call.bind(table=table))
+
+
+def check_an_exception_in_the_callback():
+    class Local(Exception):
+        """It cannot be pickled."""
+
+    def raising(error):
+        def call(function, *arguments):
+            with mock.patch.object(mpi.MpiTransport, "_views", side_effect=error):
+                function(*arguments)
+
+        return call
+
+    assert_all_fail(ZeroDivisionError, "in the callback", 1, raising(ZeroDivisionError("in the callback")))
+    assert_all_fail(Local if RANK == 1 else RuntimeError, "unusual", 1, raising(Local("unusual")))
+
+
+def check_an_interrupt_in_one_process():
+    def interrupted(function, *arguments):
+        with mock.patch.object(mpi.MpiTransport, "connect", autospec=True, side_effect=connect_and_interrupt):
+            function(*arguments)
+
+    def connect_and_interrupt(*arguments, connect=mpi.MpiTransport.connect):
+        connect(*arguments)
+        signal.raise_signal(signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    assert_all_fail(KeyboardInterrupt, "on rank 2", 2, interrupted)
+
+
+def check_artifacts_that_differ():
+    with pytest.raises(FileNotFoundError, match="absent"):
+        load("absent" if RANK == 3 else "grid")
+    with pytest.raises(ValueError, match="rank 3 to load artifact"):
+        load("branch" if RANK == 3 else "grid")
+
+
+def check_a_process_that_exits():
+    function = load("branch")
+    for _ in range(2 * (RANK != 1)):
+        with pytest.raises(RuntimeError, match="rank 1 has exited"):
+            function(random(5, 3))
+
+
+for name, check in [(name, each) for name, each in globals().items() if name.startswith("check_")]:
+    check()
+    os.write(1, f"{name}\n".encode())
