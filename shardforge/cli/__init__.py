@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from shardforge.cli.compile import compile_command
+from shardforge.cli.exits import reporting_failure
 from shardforge.cli.inspect import inspect_command
 from shardforge.cli.run import run_command
 from shardforge.cli.serve import serve_command, worker_command
@@ -13,11 +14,11 @@ from shardforge.cli.serve import serve_command, worker_command
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
-app.command("serve")(serve_command)
-app.command("worker")(worker_command)
-app.command("compile")(compile_command)
-app.command("run")(run_command)
-app.command("inspect")(inspect_command)
+app.command("serve")(reporting_failure(serve_command))
+app.command("worker")(reporting_failure(worker_command))
+app.command("compile")(reporting_failure(compile_command))
+app.command("run")(reporting_failure(run_command))
+app.command("inspect")(reporting_failure(inspect_command))
 
 
 def _print_version(asked: bool) -> None:

@@ -1,13 +1,16 @@
 """How a command ends when it cannot do its job: one line on stderr, and a status that says which kind of trouble."""
 
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, ParamSpec
 
 import typer
+
+P = ParamSpec("P")
 
 
 class Status(IntEnum):
@@ -16,9 +19,31 @@ class Status(IntEnum):
     UNREACHABLE = 3
 
 
+class Failure(Exception):
+    """It can be pickled, so that it can end the other processes of an MPI job too."""
+
+    status = Status.WRONG_USAGE
+
+
 def fail(message: object, status: Status = Status.WRONG_USAGE) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
-    raise typer.Exit(status)
+    failure = Failure(str(message))
+    failure.status = status
+    for note in getattr(message, "__notes__", ()):
+        failure.add_note(note)
+    raise failure
+
+
+def reporting_failure(command: Callable[P, None]) -> Callable[P, None]:
+    @functools.wraps(command)
+    def reporting(*args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            command(*args, **kwargs)
+        except Failure as failure:
+            notes = "".join(f" ({note})" for note in getattr(failure, "__notes__", ()))
+            print(f"error: {failure}{notes}", file=sys.stderr)
+            raise typer.Exit(failure.status) from None
+
+    return reporting
 
 
 @contextmanager

@@ -1,39 +1,52 @@
 """`shardforge inspect`."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.padding import Padding
-from rich.table import Column, Table
 
 from api_schemas.manifest import FunctionInfo, KernelInfo, Manifest, ValueInfo
 from shardforge.artifact import Artifact, ArtifactError
 from shardforge.cli.exits import fail, using_file
+from shardforge.cli.page import Page
+from shardforge.cli.sharding import print_collectives, print_memory, print_values, runs
+from shardforge.runtime.sizes import Symbols
 
 ArtifactPath = Annotated[Path, typer.Argument(metavar="ARTIFACT", help="The zip that `compile` wrote.")]
 
-_WIDTH_OF_A_PIPE = 160
+_OPS_IN_AN_OVERVIEW = 2
 
 
 def inspect_command(
     path: ArtifactPath,
+    value: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Show only the values that match, with their whole reasons."),
+    ] = None,
+    size: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=N", help="Count the bytes for this value of a symbolic size.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole manifest, as JSON.")] = False,
 ) -> None:
-    """Show an artifact's functions, placements, collectives and kernels."""
+    """Show an artifact's functions: their placements and collectives with the reasons, memory, and kernels."""
+    if as_json and (value or size):
+        fail("--json prints the whole manifest, so it takes neither --value nor --size")
     artifact = open_artifact(path)
     if as_json:
         print(json.dumps(artifact.manifest, indent=2))
         return
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = _WIDTH_OF_A_PIPE
-    _print_summary(console, artifact.info)
-    for name, function in artifact.info.functions.items():
-        _print_function(console, name, function)
+    manifest, page = artifact.info, Page(cuts_tables=not value)
+    symbols = {symbol: None for function in manifest.functions.values() for symbol in function.native.symbols}
+    sizes = parse_sizes(size or [], list(symbols))
+    if value:
+        _print_matches(page, manifest, value)
+        return
+    _print_summary(page, manifest)
+    for name, function in manifest.functions.items():
+        _print_function(page, manifest, name, function, sizes)
 
 
 def open_artifact(path: Path) -> Artifact:
@@ -42,6 +55,16 @@ def open_artifact(path: Path) -> Artifact:
             return Artifact.open(path)
         except ArtifactError as error:
             fail(error)
+
+
+def parse_sizes(asked: Sequence[str], symbols: Sequence[str]) -> dict[str, int]:
+    sizes = {}
+    for text in asked:
+        name, _, number = text.partition("=")
+        if name not in symbols or not number.isdecimal():
+            fail(f"--size takes NAME=N, not {text!r}; the symbolic sizes are: {', '.join(symbols) or 'none'}")
+        sizes[name] = int(number)
+    return sizes
 
 
 def describe_type(value: ValueInfo) -> str:
@@ -59,37 +82,46 @@ def describe_type(value: ValueInfo) -> str:
             return "cache"
 
 
-def _print_summary(console: Console, manifest: Manifest) -> None:
-    console.print(f"target {manifest.target}, format {manifest.format_version}, files {', '.join(manifest.files)}")
+def _print_summary(page: Page, manifest: Manifest) -> None:
+    page.line(f"target {manifest.target}, format {manifest.format_version}, files {', '.join(manifest.files)}")
     for index, mesh in enumerate(manifest.meshes):
         axes = f" ({', '.join(mesh.axes)})" if mesh.axes else ""
-        console.print(f"mesh[{index}]: {'x'.join(map(str, mesh.shape))}{axes}, devices {list(mesh.device_ids)}")
+        page.line(f"mesh[{index}]: shape {'x'.join(map(str, mesh.shape))}{axes}, devices {runs(mesh.device_ids)}")
     for warning in manifest.warnings:
-        console.print(warning.render(), style="yellow")
+        page.line(warning.render(), "yellow")
 
 
-def _print_function(console: Console, name: str, function: FunctionInfo) -> None:
-    def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-        grid = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, header_style="dim")
-        for row in rows:
-            grid.add_row(*("" if cell is None else str(cell) for cell in row))
-        if grid.rows:
-            console.print(Padding(grid, (1, 0, 0, 1), expand=False))
+def _print_matches(page: Page, manifest: Manifest, globs: Sequence[str]) -> None:
+    matches = {
+        name: {key: value for key, value in function.values.items() if any(fnmatchcase(key, glob) for glob in globs)}
+        for name, function in manifest.functions.items()
+    }
+    if not any(matches.values()):
+        fail(f"no value with a placement matches {' or '.join(globs)}")
+    for name, values in matches.items():
+        if values:
+            _print_title(page, name, manifest.functions[name])
+            print_values(page, values)
 
+
+def _print_title(page: Page, name: str, function: FunctionInfo) -> None:
+    meshes = " and ".join(f"mesh[{index}]" for index in function.meshes)
+    ranks = f": {len(function.devices)} ranks, on devices {runs(function.devices)} of {meshes}"
+    page.line(f"\nfunction {name}{ranks if len(function.devices) > 1 else ''}", "bold")
+
+
+def _print_function(page: Page, manifest: Manifest, name: str, function: FunctionInfo, sizes: Symbols) -> None:
     def kernel_rows(kernels: list[KernelInfo]) -> list[Sequence[object]]:
         return [(kernel.name, kernel.schedule, ", ".join(kernel.ops)) for kernel in kernels]
 
-    console.print(f"\nfunction {name}", style="bold")
-    console.print(f"  workspace: {function.workspace_bytes} bytes")
-    table(
-        ("parameter", "type", ""),
-        [(value.name, describe_type(value), "weight" if value.weight else "") for value in function.params],
+    _print_title(page, name, function)
+    page.table(
+        ("parameter", "type"),
+        [(value.name, describe_type(value) + (", a weight" if value.weight else "")) for value in function.params],
     )
-    table(("result", "type"), [(value.name, describe_type(value)) for value in function.results])
-    table(("value", "placement"), function.placements.items())
-    table(
-        ("collective", "mesh axes", "bytes", "line", "cause"),
-        [(each.kind, each.mesh_axes, each.bytes, each.line, each.cause) for each in function.collectives],
-    )
-    table(("kernel", "schedule", "ops"), kernel_rows(function.kernels))
-    table(("kernel, run once in bind", "schedule", "ops"), kernel_rows(function.bind_kernels))
+    page.table(("result", "type"), [(value.name, describe_type(value)) for value in function.results])
+    print_values(page, function.values, _OPS_IN_AN_OVERVIEW)
+    print_collectives(page, function, manifest.meshes, sizes)
+    print_memory(page, function, sizes)
+    page.table(("kernel", "schedule", "ops"), kernel_rows(function.kernels))
+    page.table(("kernel, run once in bind", "schedule", "ops"), kernel_rows(function.bind_kernels))

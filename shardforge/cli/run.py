@@ -7,8 +7,11 @@ from typing import Annotated
 import typer
 
 import shardforge
+from api_schemas.manifest import ValueInfo
+from shardforge.cli import arrays
 from shardforge.cli.exits import fail, prepare_output, using_file
-from shardforge.cli.inspect import ArtifactPath, open_artifact
+from shardforge.cli.inspect import ArtifactPath, open_artifact, parse_sizes
+from shardforge.cli.launcher import TransportName, as_one_job, launched_processes
 
 _DEFAULT_SIZE = 8
 
@@ -31,42 +34,59 @@ def run_command(
         list[str] | None,
         typer.Option(metavar="NAME=N", show_default=str(_DEFAULT_SIZE), help="A symbolic size of the random inputs."),
     ] = None,
-    threads: Annotated[int | None, typer.Option(min=1, show_default="one a core")] = None,
+    threads: Annotated[
+        int | None, typer.Option(min=1, show_default="one a core, shared out under MPI", help="For each process.")
+    ] = None,
+    transport: Annotated[
+        TransportName | None,
+        typer.Option(show_default="mpi under mpiexec, else threads", help="Run the ranks as threads, or as processes."),
+    ] = None,
 ) -> None:
-    """Call a function of an artifact once."""
-    from shardforge.cli import arrays
+    """Call a function of an artifact once.
 
-    if inputs and size:
-        fail("--size shapes the random inputs; with --inputs, the arrays decide the sizes")
-    artifact = open_artifact(path)
-    if outputs:
-        prepare_output(outputs, path, inputs)
-    entry = _choose_entry(list(artifact.info.functions), entry)
-    try:
-        function = shardforge.load(artifact, threads=threads)[entry]
-        wanted = arrays.leaves(function.info.params)
-        if inputs:
-            with using_file(inputs, "read"):
-                given = arrays.read_arrays(inputs, wanted)
-        else:
-            sizes = _choose_sizes(arrays.symbols(wanted), size or [])
-            given = arrays.random_arrays(wanted, sizes)
-            chosen = "".join(f", {name}={number}" for name, number in sizes.items())
-            print(f"no --inputs given: using random ones (seed {arrays.SEED}{chosen})")
-        arguments = arrays.assemble(function.info.params, iter(given))
-        started = time.perf_counter()
-        returned = function(*arguments)
-        seconds = time.perf_counter() - started
-    except (ValueError, TypeError, ArithmeticError, LookupError, MemoryError, RuntimeError) as error:
-        fail(error)
+    Under `mpiexec -n RANKS`, each process runs one rank, and the first prints and saves the results.
 
-    results = {f"out{index}": array for index, array in enumerate(arrays.flatten(returned))}
-    if outputs:
-        with using_file(outputs, "write"):
-            arrays.write_arrays(outputs, results)
-    for name, array in results.items():
-        print(f"{name}: {arrays.summarize(array)}")
-    print(f"{entry} took {1000 * seconds:.2f} ms, with the preparation of its weights")
+    A function of hand-written collectives gets the same arguments on every device, and gives the first one's results.
+    """
+    transport = transport or ("mpi" if launched_processes() > 1 else "threads")
+    with as_one_job(transport) as is_first:
+        if inputs and size:
+            fail("--size shapes the random inputs; with --inputs, the arrays decide the sizes")
+        artifact = open_artifact(path)
+        if outputs and is_first:
+            prepare_output(outputs, path, inputs)
+        entry = _choose_entry(list(artifact.info.functions), entry)
+        try:
+            function = shardforge.load(artifact, threads, transport)[entry]
+            arguments = _arguments(function.info.params, inputs, size or [], announce=is_first)
+            started = time.perf_counter()
+            returned = function(*arguments)
+            seconds = time.perf_counter() - started
+        except (ValueError, TypeError, ArithmeticError, LookupError, MemoryError, RuntimeError) as error:
+            fail(error)
+        if not is_first:
+            return
+
+        results = {f"out{index}": array for index, array in enumerate(arrays.flatten(returned))}
+        if outputs:
+            with using_file(outputs, "write"):
+                arrays.write_arrays(outputs, results)
+        for name, array in results.items():
+            print(f"{name}: {arrays.summarize(array)}")
+        print(f"{entry} took {1000 * seconds:.2f} ms, with the preparation of its weights")
+
+
+def _arguments(params: list[ValueInfo], inputs: Path | None, asked: list[str], announce: bool) -> tuple[object, ...]:
+    wanted = arrays.leaves(params)
+    if inputs:
+        with using_file(inputs, "read"):
+            return arrays.assemble(params, iter(arrays.read_arrays(inputs, wanted)))
+    symbols = arrays.symbols(wanted)
+    sizes = dict.fromkeys(symbols, _DEFAULT_SIZE) | parse_sizes(asked, symbols)
+    if announce:
+        chosen = "".join(f", {name}={number}" for name, number in sizes.items())
+        print(f"no --inputs given: using random ones (seed {arrays.SEED}{chosen})")
+    return arrays.assemble(params, iter(arrays.random_arrays(wanted, sizes)))
 
 
 def _choose_entry(names: list[str], asked: str | None) -> str:
@@ -74,13 +94,3 @@ def _choose_entry(names: list[str], asked: str | None) -> str:
     if entry not in names:
         fail(f"the artifact has no function {entry!r}; pass --entry with one of: {', '.join(names)}")
     return entry
-
-
-def _choose_sizes(symbols: list[str], asked: list[str]) -> dict[str, int]:
-    sizes = dict.fromkeys(symbols, _DEFAULT_SIZE)
-    for text in asked:
-        name, _, number = text.partition("=")
-        if name not in sizes or not number.isdecimal():
-            fail(f"--size takes NAME=N, not {text!r}; the symbolic sizes are: {', '.join(symbols) or 'none'}")
-        sizes[name] = int(number)
-    return sizes

@@ -1,0 +1,98 @@
+"""The tables of `shardforge inspect` that explain a function's sharding."""
+
+import itertools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from api_schemas.manifest import CollectiveInfo, FunctionInfo, PlacedValue, Size, SplitReason
+from api_schemas.mesh import Mesh
+from shardforge.cli.page import Page
+from shardforge.runtime.sizes import Symbols, evaluate
+
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+_MEMORY = ("weights", "arguments", "workspace")
+
+
+def print_values(page: Page, values: Mapping[str, PlacedValue], most_ops: int | None = None) -> None:
+    """With `most_ops`, a reason names only so many of the last ops that it came through."""
+
+    def row(name: str, value: PlacedValue) -> Sequence[str]:
+        described = "cache" if value.shape is None else f"{value.dtype}[{', '.join(map(str, value.shape))}]"
+        return name, described, value.placement, "\n".join(_reasons(value, most_ops))
+
+    page.table(("value", "type", "placement", "why"), itertools.starmap(row, values.items()))
+
+
+def print_collectives(page: Page, function: FunctionInfo, meshes: Sequence[Mesh], sizes: Symbols) -> None:
+    def row(each: CollectiveInfo) -> Sequence[object]:
+        kind = f"{each.kind} ({each.reducer})" if each.reducer else each.kind
+        return kind, _route(each, meshes), each.line, _bytes(_evaluated(each.bytes, sizes)), each.cause
+
+    page.table(("collective", "over", "line", "bytes", "cause"), map(row, function.collectives))
+
+
+def print_memory(page: Page, function: FunctionInfo, sizes: Symbols) -> None:
+    """Devices that hold as much share a row. Expressions are long, so each gets a row of its own."""
+    groups: dict[tuple[Size, ...], list[int]] = {}
+    for each in function.memory:
+        amounts = tuple(_evaluated(size, sizes) for size in (each.weights, each.arguments, each.workspace))
+        groups.setdefault(amounts, []).append(each.device)
+    if all(isinstance(size, int) for amounts in groups for size in amounts):
+        page.table(
+            ("memory of device", *_MEMORY, "total"),
+            [(runs(devices), *map(_bytes, (*held, sum(map(int, held))))) for held, devices in groups.items()],
+        )
+        return
+    page.table(
+        ("memory of device", "for", "bytes (--size NAME=N gives numbers)"),
+        [
+            (runs(devices), purpose, _bytes(size))
+            for held, devices in groups.items()
+            for purpose, size in zip(_MEMORY, held, strict=True)
+        ],
+    )
+
+
+def runs(numbers: Iterable[int]) -> str:
+    """Such as "0-3, 8, 9"."""
+    grouped = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    spans = [[str(number) for _, number in span] for _, span in grouped]
+    return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 2 else ", ".join(span) for span in spans)
+
+
+def _reasons(value: PlacedValue, most_ops: int | None) -> list[str]:
+    """One for each mesh axis, unless all have the same."""
+    paths = [_path(reason, most_ops) for reason in value.reasons]
+    if len(set(paths)) == 1:
+        return paths[:1]
+    return [f"axis {reason.mesh_axis}: {path}" for reason, path in zip(value.reasons, paths, strict=True)]
+
+
+def _path(reason: SplitReason, most_ops: int | None) -> str:
+    ops = [op.removeprefix("vm.builtin.") for op in reason.through if not op.startswith("dist.annotate_sharding")]
+    shown = [re.sub(r" \(line (\d+)\)$", r":\1", op) for op in (ops[-most_ops:] if most_ops else ops)]
+    omitted = reason.omitted + len(ops) - len(shown)
+    return " > ".join([reason.annotation.removeprefix("the "), *[f"{omitted} more"] * (omitted > 0), *shown])
+
+
+def _route(collective: CollectiveInfo, meshes: Sequence[Mesh]) -> str:
+    own, mesh = f"mesh[{collective.mesh}]", meshes[collective.mesh]
+    if collective.to_mesh is not None:
+        return f"{own} to mesh[{collective.to_mesh}]"
+    if len(collective.mesh_axes) == len(mesh.shape):
+        return own
+    return f"{own} axis {', '.join(mesh.axes[axis] if mesh.axes else str(axis) for axis in collective.mesh_axes)}"
+
+
+def _evaluated(size: Size, sizes: Symbols) -> Size:
+    try:
+        return evaluate(size, sizes)
+    except KeyError:
+        return size
+
+
+def _bytes(size: Size) -> str:
+    if isinstance(size, str):
+        return size
+    power = min(max(size.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
+    return f"{size / 1024**power:.1f} {_UNITS[power]}" if power else f"{size} B"
