@@ -8,6 +8,7 @@ import typer
 from shardforge.cli.compile import compile_command
 from shardforge.cli.exits import reporting_failure
 from shardforge.cli.inspect import inspect_command
+from shardforge.cli.launcher import JobCommand
 from shardforge.cli.run import run_command
 from shardforge.cli.serve import serve_command, worker_command
 
@@ -17,7 +18,7 @@ app = typer.Typer(
 app.command("serve")(reporting_failure(serve_command))
 app.command("worker")(reporting_failure(worker_command))
 app.command("compile")(reporting_failure(compile_command))
-app.command("run")(reporting_failure(run_command))
+app.command("run", cls=JobCommand)(reporting_failure(run_command))
 app.command("inspect")(reporting_failure(inspect_command))
 
 

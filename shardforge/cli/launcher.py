@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Literal
+from contextlib import contextmanager, suppress
+from typing import Any, Literal
 
 import typer
+from typer.core import TyperCommand
 
 from shardforge.cli.exits import Failure, fail
 from shardforge.runtime.program import open_transport
@@ -19,6 +20,18 @@ _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 def launched_processes() -> int:
     """How many processes a launcher such as mpiexec says that it has started."""
     return next((int(size) for name in _SIZE_VARIABLES if (size := os.environ.get(name, "")).isdecimal()), 1)
+
+
+class JobCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """A process with bad options still joins the job, or the others would wait for ever for MPI to start."""
+        try:
+            return super().parse_args(ctx, args)
+        except Exception:
+            if launched_processes() > 1:
+                with suppress(ImportError):
+                    open_transport("mpi")
+            raise
 
 
 @contextmanager

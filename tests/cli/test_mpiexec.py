@@ -57,6 +57,12 @@ def test_another_count_of_processes_is_refused(folder):
     assert done.stderr.count("main has 2 ranks, but MPI has 3 processes; start it with mpiexec -n 2") == 1
 
 
+def test_a_bad_option_in_one_process_ends_all(folder):
+    done = mpiexec(*((1, "-m", "shardforge", *RUN, "in.npz", f"--threads={count}") for count in (1, 0)), cwd=folder)
+    assert done.returncode == 2
+    assert "error: the process of rank 1 has exited" in done.stderr
+
+
 def run_with_a_fault(folder, fault):
     faulty = (1, "-c", WITH_A_FAULT.format(fault), *RUN, "in.npz")
     return mpiexec((1, "-m", "shardforge", *RUN, "in.npz"), faulty, cwd=folder)
