@@ -35,7 +35,7 @@ class FunctionBuilder:
         self._depth = 0
         self._constants: dict[Buffer, NDArray[Any]] = {}
         self._buffers_of_arrays: dict[int, Buffer] = {}
-        self._names: dict[str, Buffer] = {}
+        self._names: dict[str, list[Buffer]] = {}
         self._placements: dict[Value, Placement] = {}
         self._unlifted: set[Buffer] = set()
 
@@ -136,12 +136,13 @@ class FunctionBuilder:
     def label(self, name: str, value: object) -> None:
         """Record the source's name for a buffer, or for those in a tuple."""
         if isinstance(value, Buffer):
-            self._names[name] = value
+            self._names.setdefault(name, []).append(value)
         elif isinstance(value, tuple):
             for position, field in enumerate(value):
                 self.label(f"{name}.{position}", field)
 
     def finish(self, symbols: Sequence[Symbol], params: Sequence[Port], result: Port) -> Function:
+        parameters = {leaf.name: (leaf.buffer,) for port in params for leaf in port.leaves() if leaf.buffer}
         return Function(
             name=self.name,
             symbols=tuple(symbols),
@@ -149,7 +150,7 @@ class FunctionBuilder:
             constants=self._constants,
             operations=tuple(self._operations),
             result=result,
-            names=self._names,
+            namesakes={name: tuple(values) for name, values in self._names.items()} | parameters,
             location=self.location,
             placements=self._placements,
             unlifted=frozenset(self._unlifted),

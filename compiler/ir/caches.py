@@ -18,8 +18,8 @@ class Share:
 
     description: str = "whole"
     row_shape: Shape = ()
-    chunks: Shape = ()
-    """If the device keeps less than all: the shape of a whole row, and that of the first device's part of it."""
+    offset: Shape = ()
+    """If the device keeps less than all: the shape of a whole row, and where the device's part of it starts."""
 
 
 class CacheStep(Step):

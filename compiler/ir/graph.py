@@ -104,8 +104,8 @@ class Function:
     constants: Mapping[Buffer, NDArray[Any]]
     operations: tuple[Operation, ...]
     result: Port
-    names: Mapping[str, Buffer]
-    """The source's name for each value. Field `i` of a tuple is `name.i`."""
+    namesakes: Mapping[str, tuple[Buffer, ...]]
+    """The values that have had each name in the source, or just the parameter. Field `i` of a tuple is `name.i`."""
     location: Location | None
     placements: Mapping[Value, Placement] = field(default_factory=dict)
     """The annotated values at first, and every value after propagation."""
@@ -113,6 +113,11 @@ class Function:
     """After propagation: one for each mesh axis that an annotation reached."""
     unlifted: frozenset[Buffer] = frozenset()
     """Values that each call computes, with all that follows from them, even if they depend on weights alone."""
+
+    @cached_property
+    def names(self) -> dict[str, Buffer]:
+        """What each name means in the end."""
+        return {name: values[-1] for name, values in self.namesakes.items()}
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:
@@ -128,6 +133,15 @@ class Function:
     def dataflow(self) -> tuple[Operation, ...]:
         """Every link between values: the operations of all regions, and a copy for each result of a region."""
         return tuple(_flattened(self.operations))
+
+    @cached_property
+    def made_of_weights(self) -> frozenset[Buffer]:
+        """The weights, and what is computed from nothing else."""
+        found = set(self.weights)
+        for operation in self.dataflow:
+            if operation.operands and not operation.caches and found.issuperset(operation.operands):
+                found.update(operation.results)
+        return frozenset(found)
 
     @property
     def weights(self) -> frozenset[Buffer]:

@@ -11,10 +11,13 @@ from compiler.ir.placement import Placement
 
 def check_names(module: Module, requested: Mapping[str, str]) -> None:
     names = {name for function in module.functions for name in function.names}
+    leaves = (leaf for function in module.functions for port in function.params for leaf in port.leaves())
+    caches = {leaf.name for leaf in leaves if leaf.cache}
     for pattern in requested:
         if not _matching(pattern, names):
             hint = suggestion(pattern, names) or "name a parameter or an assigned value, exactly or by glob"
-            raise UserError(f"the mesh config places {pattern!r}, which names no value", hint)
+            hint = "a cache lies as the rows that it is given do: place those" if _matching(pattern, caches) else hint
+            raise UserError(f"the mesh config places {pattern!r}, which names no tensor", hint)
 
 
 def annotations_of(
@@ -32,8 +35,8 @@ def annotations_of(
         location = places.get(value, function.location)
         found[value] = placement, f"the annotation on line {location.line}" if location else "an annotation"
     for pattern in sorted(requested, key=lambda pattern: (pattern in function.names, len(pattern), pattern)):
-        for name in _matching(pattern, function.names):
-            buffer = function.names[name]
+        named = ((name, each) for name in _matching(pattern, function.names) for each in function.namesakes[name])
+        for name, buffer in named:
             try:
                 placement = Placement.parse(requested[pattern], meshes, len(buffer.shape))
             except UserError as error:

@@ -7,7 +7,7 @@ its columns and one for its depth. No op states a rule of its own; even reshape'
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import TypeAlias
@@ -129,16 +129,23 @@ def _links(load: Load, dim: int) -> Iterator[tuple[Axis, Index]]:
                 yield axis, units
 
 
-def choose(operation: Operation, factors: Sequence[Factor], split_dims: Mapping[Value, int | None]) -> Factor | None:
+def choose(
+    operation: Operation, factors: Sequence[Factor], split_dims: Mapping[Value, int | None], weights: Container[Value]
+) -> Factor | None:
     """The factor to split over one mesh axis: the one that most of the operation's values are split along already.
 
-    A tie goes to the factor that leaves the largest operand where it is.
+    A tie goes to the factor that leaves a weight in place and no partial result, or else the largest operand.
     """
 
-    def support(factor: Factor) -> tuple[bool, int, int]:
+    def support(factor: Factor) -> tuple[bool, int, bool, int]:
         agreeing = [value for value in operation.values if (value, split_dims.get(value)) in factor.dims]
-        sizes = [estimate(value.bytes) for value in operation.operands if value in agreeing]
-        return any(isinstance(value, Cache) for value in agreeing), len(agreeing), max(sizes, default=-1)
+        operands = [value for value in operation.operands if value in agreeing]
+        return (
+            any(isinstance(value, Cache) for value in agreeing),
+            len(agreeing),
+            not factor.is_reduced and any(value in weights for value in operands),
+            max((estimate(value.bytes) for value in operands), default=-1),
+        )
 
     best = max(factors, key=support, default=None)
     return best if best and support(best)[1] else None

@@ -101,4 +101,9 @@ class Layout:
         return {mesh_axis for have, want in pairs if have and not have.contains(want) for mesh_axis in have.mesh_axes}
 
     def __str__(self) -> str:
-        return " and ".join(f"split along dimension {dim}" for dim, split in enumerate(self.splits) if split) or "whole"
+        cuts = [
+            f"dimension {dim}" + f" (over mesh axes {list(split.mesh_axes)})" * (len(split.mesh_shape) > 1)
+            for dim, split in enumerate(self.splits)
+            if split
+        ]
+        return f"split along {' and '.join(cuts)}" if cuts else "whole"

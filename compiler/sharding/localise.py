@@ -70,9 +70,7 @@ class _Localiser:
 
     def _share(self, rows: Buffer) -> Share:
         layout = self._layout(rows)
-        cuts = [f"dimension {dim} over axes {list(each.mesh_axes)}" for dim, each in enumerate(layout.splits) if each]
-        chunks = tuple(chunk for _, chunk in layout.blocks(rows.shape).cuts[1:])
-        return Share(f"split ({', '.join(cuts)} of mesh[{layout.mesh}])", rows.shape[1:], chunks) if cuts else Share()
+        return Share(str(layout), rows.shape[1:], layout.offset(rows.shape)[1:]) if layout.mesh_axes else Share()
 
     def _why(self, value: Buffer) -> str:
         splittable = {dim for factor in self._splitting.factors for each, dim in factor.dims if each is value}

@@ -24,7 +24,7 @@ def partition(function: Function, meshes: Sequence[Mesh]) -> Program:
     """Each of the program's outputs is a buffer of its own, which is no input."""
     ranks = Ranks({mesh: meshes[mesh] for mesh in sorted({each.mesh for each in function.placements.values()})})
     splittings, homes = plan_splits(function, meshes) if ranks.meshes else ({}, {})
-    shards = Shards(homes, {value: name for name, value in reversed(list(function.names.items()))})
+    shards = Shards(homes, _names(function) if ranks.meshes else {})
     inputs = tuple(
         shards.hold_everywhere(value, ranks.meshes or [None])
         if value in function.constants
@@ -34,6 +34,11 @@ def partition(function: Function, meshes: Sequence[Mesh]) -> Program:
     _emit(function.operations, splittings, shards)
 
     returned, names = function.result.buffers, (f"%result{number}" for number in itertools.count())
+    # A result that is not computed where it was placed is moved for the sake of the line that makes it.
+    is_returned = set(returned)
+    for operation in function.operations:
+        for value in (each for each in operation.results if each in is_returned):
+            shards.get(value, shards.home(value), Origin("return", operation.location))
     outputs = _at_home(returned, list(map(shards.home, returned)), shards, Origin("return", function.location), names)
     passed = zip(function.inputs + returned, inputs + outputs, strict=True)
     return Program(
@@ -50,6 +55,15 @@ def partition(function: Function, meshes: Sequence[Mesh]) -> Program:
         unlifted=frozenset(shards.first[value] for value in function.unlifted),
         caches=function.caches,
     )
+
+
+def _names(function: Function) -> dict[Buffer, str]:
+    """What the cause of a collective calls each value."""
+    names = dict.fromkeys(function.inputs, "an input")
+    for operation in function.dataflow:
+        origin = Origin(operation.op, operation.location)
+        names |= {output: f"the result of {origin}" for step in operation.body for output in step.outputs}
+    return names | {value: name for name, value in reversed(list(function.names.items()))}
 
 
 def _at_home(

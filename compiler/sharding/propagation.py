@@ -13,6 +13,7 @@ from api_schemas.mesh import Mesh
 from compiler.errors import UserError
 from compiler.ir.graph import Function, Module, Operation, Value
 from compiler.ir.placement import Placement, Reason
+from compiler.ir.scalar import Buffer
 from compiler.ir.stages import Origin
 from compiler.sharding.annotations import annotations_of, check_names
 from compiler.sharding.factors import choose, factors_of
@@ -63,8 +64,13 @@ class _Propagation:
     def _spread_meshes(self, usual_mesh: int) -> dict[Value, int]:
         mesh_of: dict[Value, int] = {value: placement.mesh for value, (placement, _) in self._annotations.items()}
 
+        def is_mobile(operand: Buffer) -> tuple[bool, bool]:
+            """Where operands are on different meshes, the work goes to the weights, or to what the user placed."""
+            return operand not in self._function.made_of_weights, operand not in self._annotations
+
         def visit(operation: Operation, values: Collection[Value]) -> list[Value]:
-            known = [mesh_of[value] for value in operation.values if value in mesh_of]
+            decisive = (*operation.caches, *operation.results, *sorted(operation.operands, key=is_mobile))
+            known = [mesh_of[value] for value in decisive if value in mesh_of]
             reached = [value for value in values if value not in mesh_of and known]
             mesh_of.update(dict.fromkeys(reached, known[0]) if known else {})
             return reached
@@ -86,7 +92,7 @@ class _Propagation:
             here = {
                 value: split.get(value) for value in operation.values if mesh_of[value] == mesh_of[operation.values[0]]
             }
-            if not (factor := choose(operation, self._factors[operation], here)):
+            if not (factor := choose(operation, self._factors[operation], here, self._function.made_of_weights)):
                 return []
             source = next(value for value, dim in factor.dims if value in here and here[value] == dim)
             reached = {

@@ -83,9 +83,13 @@ class Shards:
         source, target = held[layout], self.hold(value, wanted)
         if kind := _kind_of_move(layout, wanted):
             need = f"on mesh[{layout.mesh}], but {user.op} runs on mesh[{wanted.mesh}]"
-            need = need if kind == "send" else f"{layout}, but {user.op} needs it {_unlike(layout, wanted)}"
+            need = (
+                need
+                if kind == "send"
+                else f"{layout}, but {user.op} needs it {wanted}{' at other places' * (str(layout) == str(wanted))}"
+            )
             blocks = layout.blocks(value.shape), wanted.blocks(value.shape)
-            cause = f"{self._names.get(value, 'a value')} is {need}{why}"
+            cause = f"{self._names[value]} is {need}{why}"
             self.steps.append(Collective((user,), (target,), kind, source, value.shape, *blocks, cause))
         else:
             starts = zip(wanted.offset(value.shape), layout.offset(value.shape), strict=True)
@@ -93,8 +97,8 @@ class Shards:
         return target
 
     def _resolve(self, value: Buffer, partial: Partial, wanted: Layout) -> None:
-        """Combines the partial results, into the wanted layout if that is split over their mesh axes."""
-        scatters = wanted.mesh == partial.layout.mesh and wanted.mesh_axes.issuperset(partial.mesh_axes)
+        """Combines the partial results, into the wanted layout if that is split over any of their mesh axes."""
+        scatters = wanted.mesh == partial.layout.mesh and not wanted.mesh_axes.isdisjoint(partial.mesh_axes)
         layout = wanted if scatters else partial.layout
         cause = f"{partial.origin.op} reduces an axis that is split, so each device holds a partial result"
         self.steps.append(
@@ -133,7 +137,3 @@ def _distance(have: Layout, wanted: Layout) -> tuple[bool, int]:
     """It grows with the share of its new block that a device has to fetch."""
     shape = next((split.mesh_shape for split in have.splits if split), ())
     return have.mesh != wanted.mesh, math.prod(shape[mesh_axis] for mesh_axis in have.lost_axes(wanted))
-
-
-def _unlike(have: Layout, wanted: Layout) -> str:
-    return f"{wanted}, in other parts" if str(have) == str(wanted) else str(wanted)

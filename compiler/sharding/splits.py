@@ -1,6 +1,6 @@
 """Settles, from the placements, along which factors each operation is split, and where exactly each cut falls."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from api_schemas.mesh import Mesh
@@ -40,7 +40,7 @@ def plan_splits(function: Function, meshes: Sequence[Mesh]) -> tuple[dict[Operat
         mesh = placements[operation.values[0]].mesh if operation.values else next(iter(placements.values())).mesh
         here = {value: placements[value] for value in operation.values if placements[value].mesh == mesh}
         factors = factors_of(operation)
-        chosen[operation] = mesh, factors, _choose_all(operation, factors, here)
+        chosen[operation] = mesh, factors, _choose_all(operation, factors, here, function.made_of_weights)
         for factor, mesh_axes in (item for choice in chosen[operation][2] for item in choice.items()):
             for value, dim in factor.dims:
                 if value in here and here[value].mesh_axes(dim) == mesh_axes:
@@ -75,7 +75,7 @@ def plan_splits(function: Function, meshes: Sequence[Mesh]) -> tuple[dict[Operat
 
 
 def _choose_all(
-    operation: Operation, factors: Sequence[Factor], placements: Mapping[Value, Placement]
+    operation: Operation, factors: Sequence[Factor], placements: Mapping[Value, Placement], weights: Container[Value]
 ) -> tuple[_Choice, _Choice]:
     """The choice for the operation's steps up to its last partial result, and that for the rest."""
     first: _Choice = {}
@@ -84,9 +84,9 @@ def _choose_all(
         dims = {value: placement.dims[mesh_axis] for value, placement in placements.items()}
         # A cache is never moved, so it alone decides.
         deciding: dict[Value, int | None] = {cache: dims[cache] for cache in operation.caches} or dims
-        factor = later = choose(operation, factors, deciding)
+        factor = later = choose(operation, factors, deciding, weights)
         if factor and factor.is_reduced:
-            later = choose(operation, factors, {result: dims.get(result) for result in operation.results})
+            later = choose(operation, factors, {result: dims.get(result) for result in operation.results}, weights)
         for choice, each in ((first, factor), (rest, later)):
             if each:
                 choice[each] = (*choice.get(each, ()), mesh_axis)

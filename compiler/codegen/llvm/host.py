@@ -150,12 +150,9 @@ class _Part:
 
     def _on_cache(self, function: str, step: CacheStep, rows: Buffer, *arguments: Value) -> None:
         out, share = self._out, step.share
-        padding = (0,) * (MAX_RANK - len(rows.shape))
-        shapes = [
-            size
-            for row in (share.row_shape, share.chunks)
-            for size in (rows.shape[0], *(row or rows.shape[1:]), *padding)
-        ]
+        count, *own = rows.shape
+        parts = (count, *(share.row_shape or own)), (0, *share.offset), rows.shape
+        shapes = [size for part in parts for size in (*part, *[0] * (MAX_RANK - len(part)))]
         sizes = map(self._printer.index, (product(rows.shape[1:]) * rows.dtype.bytes, len(rows.shape), *shapes))
         description = record(out, [*map(out.module.string, (rows.dtype, share.description)), *sizes])
         with out.when(self._printer.value(self._runs_here(step))), self._printer.block():

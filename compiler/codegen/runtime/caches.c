@@ -85,11 +85,12 @@ static void describe(const sf_rows *type, char text[TYPE_TEXT]) {
 static int check(sf_rank *rank, const sf_rows *held, const char *name, const char *use, const sf_rows *type, int first) {
   bool agrees = held->rank == type->rank && strcmp(held->dtype, type->dtype) == 0;
   for (int64_t dim = first; agrees && dim < type->rank; dim++) agrees = held->shape[dim] == type->shape[dim];
-  bool is_cut_alike = strcmp(held->share, type->share) == 0;
-  for (int64_t dim = 1; dim < type->rank; dim++) is_cut_alike &= held->chunks[dim] == type->chunks[dim];
+  bool is_cut_alike = true;
+  for (int64_t dim = 1; dim < type->rank; dim++)
+    is_cut_alike &= held->starts[dim] == type->starts[dim] && held->lengths[dim] == type->lengths[dim];
   if (agrees && is_cut_alike) return 0;
   if (agrees) {
-    const char *text = "%s holds its rows %s, but this function cuts them otherwise: %s. Place it alike in all functions";
+    const char *text = "%s holds its rows %s, but this function gives the devices other parts of them, %s. Place it alike in all functions";
     snprintf(rank->message, sizeof rank->message, text, name, held->share, type->share);
     return fail(rank, rank->message);
   }
@@ -131,7 +132,8 @@ static void adopt_share(sf_rows *held, const sf_rows *type) {
   if (held->shape[0]) return;
   held->share = type->share;
   held->row_bytes = type->row_bytes;
-  memcpy(held->chunks, type->chunks, sizeof held->chunks);
+  memcpy(held->starts, type->starts, sizeof held->starts);
+  memcpy(held->lengths, type->lengths, sizeof held->lengths);
 }
 
 static sf_rows none_of(const sf_rows *type) {

@@ -107,10 +107,10 @@ int sf_all_reduce(sf_rank *rank, const sf_move *move, const char *source, char *
 int sf_agree(sf_rank *rank, int64_t *value, const char *message);
 int sf_deliver_remotely(sf_rank *rank, const shardforge_message *sends, const shardforge_message *receives);
 
-/* The type of some rows: `shape[0]` counts them. A rank keeps `row_bytes` of each, which `share` and `chunks` describe. */
+/* The type of some rows: `shape[0]` counts them. A rank keeps the block of each that `starts` and `lengths` give. */
 typedef struct {
   const char *dtype, *share;
-  int64_t row_bytes, rank, shape[MAX_RANK], chunks[MAX_RANK];
+  int64_t row_bytes, rank, shape[MAX_RANK], starts[MAX_RANK], lengths[MAX_RANK];
 } sf_rows;
 
 /* `name` starts any message about the cache. Unless `fill` is negative, the rows are cut or padded with zeros to it. */

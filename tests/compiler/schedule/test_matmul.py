@@ -57,6 +57,11 @@ def test_an_empty_sum_is_zero_whatever_the_memory_held():
     assert not result.any()
 
 
+def test_a_product_with_a_broadcast_vector_and_then_a_sum():
+    a, v = random(2, 2), random(2)
+    assert_close(run("R.sum(a @ R.broadcast_to(v, (2, 2)), 0)", a=a, v=v), (a @ np.broadcast_to(v, (2, 2))).sum(0))
+
+
 def test_narrow_integers_accumulate_in_the_result_type():
     a = np.full((3, 40), -128, "int8")
     assert (run('R.matmul(a, R.permute_dims(a), out_dtype="int32")', a=a) == 40 * 128 * 128).all()

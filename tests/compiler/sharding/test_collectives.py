@@ -126,6 +126,30 @@ def test_a_value_is_sent_from_one_mesh_to_another(devices):
     assert compiled.info.devices == sorted({*devices[0], *devices[1]})
 
 
+def test_the_work_goes_to_the_mesh_of_the_weights():
+    mesh = stages([0, 1], [2, 3]) | {"placements": {"w1": "S[1]", "w2": "mesh[1]:S[0]"}}
+    compiled = build(PIPELINE, {"x": (("n", 11), "float32"), "w1": W1, "w2": W2}, 1, mesh=mesh)
+    assert_close(compiled(X, W1, W2)[0], np.tanh(X @ W1) @ W2)
+    assert compiled.info.collectives[0].cause == "h is on mesh[0], but matmul runs on mesh[1]"
+    assert compiled.collectives == ["send", "all_reduce"]
+
+
+def test_a_split_sequence_is_gathered_and_the_weights_stay():
+    mesh = placed([2], x="S[0]", w1="S[1]", y="S[0]")
+    compiled = build(PIPELINE, {"x": (("n", 11), "float32"), "w1": W1, "w2": W2}, 1, mesh=mesh)
+    assert_close(compiled(X, W1, W2)[0], np.tanh(X @ W1) @ W2)
+    assert [(each.kind, each.bytes) for each in compiled.info.collectives] == [
+        ("all_gather", "n * 44"),
+        ("reduce_scatter", "n * 256"),
+    ]
+
+
+def test_a_sum_pending_on_two_axes_and_wanted_split_on_one():
+    compiled = build("y = x @ w\nreturn y", {"x": X, "w": W}, mesh=placed([2, 2], w="S[0], S[0]", y="S[0], R"))
+    assert_close(compiled(X, W), X @ W)
+    assert compiled.collectives == ["reduce_scatter"]
+
+
 def test_a_device_holds_nothing_of_another_mesh():
     compiled = build(PIPELINE, {"x": X, "w1": W1, "w2": W2}, 1, mesh=stages([0, 1], [2]))
     assert [each.weights for each in compiled.info.memory] == [W1.nbytes // 2, W1.nbytes // 2, W2.nbytes]
@@ -169,6 +193,22 @@ def test_a_cache_has_one_placement_and_refuses_another():
         assert_close(by_heads(row, cache, (count,)), rows[:count].sum((0, 1)))
     with pytest.raises(ValueError, match="Place it alike in all functions"):
         by_columns(rows[0], cache, (4,))
+    reversed_mesh = {"meshes": [{"shape": [3], "devices": [2, 1, 0]}], "placements": {"x": "S[1]"}}
+    with pytest.raises(ValueError, match="Place it alike in all functions"):
+        Compiled(CACHED, reversed_mesh)(rows[0], cache, (4,))
+
+
+def test_a_name_means_the_parameter_or_else_every_value_that_had_it():
+    body = "w = R.permute_dims(w)\nh = x @ w\nx = h @ v\nh = x @ u\nreturn h @ v"
+    arrays = {"x": X, "w": W.T, "v": random(5, 11), "u": W}
+    by_parameter = build(body, arrays, mesh=placed([2], w="S[0]"))
+    assert by_parameter.info.params[1].shard.parts == [2, 1]
+    assert by_parameter.info.placements["w"] == "mesh[0]:S[0]"
+    by_value = build(body, arrays, mesh=placed([2], h="S[1]")).info.values
+    assert [by_value[name].reasons[0].through for name in "wu"] == [
+        ["matmul (line 4)", "permute_dims (line 3)"],
+        ["matmul (line 6)"],
+    ]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "int8"])

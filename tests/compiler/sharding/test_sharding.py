@@ -88,7 +88,7 @@ def test_a_mesh_without_annotations_gets_a_warning():
 @pytest.mark.parametrize(
     ("mesh", "message"),
     [
-        (placed([2], inpt="S[0]"), "names no value"),
+        (placed([2], inpt="S[0]"), "names no tensor"),
         (placed([2], input="S[1]"), "cannot split dimension 1"),
         (placed([2, 2], input="S[0]"), "has 1 entries"),
         (placed([2], input="mesh[1]:R"), "there is no mesh[1]"),

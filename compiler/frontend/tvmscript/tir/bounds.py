@@ -9,18 +9,13 @@ from functools import cached_property, lru_cache
 from compiler.frontend.tvmscript.tir.scalars import index_of
 from compiler.frontend.tvmscript.tir.statements import conjuncts, mentions
 from compiler.ir.dtypes import DType
-from compiler.ir.index import Axis, Index, Quotient, Remainder, minimum, nonnegative, split_off
+from compiler.ir.index import Axis, Index, Quotient, minimum, nonnegative, split_off
 from compiler.ir.node import find, free_variables, replace, substitute
 from compiler.ir.scalar import FALSE, TRUE, Apply, Expr, Lookup, Nonnegative, Select, at_most
 from compiler.ir.shapes import stride
 
 _MAX_FACTS = 16
 _MAX_CASES = 3
-
-
-def wraps_around_a_size(index: Index) -> bool:
-    """The prover takes `i % n` to be below `n`, which it is not where `n` is zero."""
-    return any(not isinstance(each.divisor, int) for each in find(index, Remainder))
 
 
 @dataclass(frozen=True)

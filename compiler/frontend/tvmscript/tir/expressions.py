@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from compiler.errors import UserError
 from compiler.frontend.tvmscript.evaluator import Evaluator
 from compiler.frontend.tvmscript.symbols import FunctionReader
-from compiler.frontend.tvmscript.tir.bounds import Region, wraps_around_a_size
+from compiler.frontend.tvmscript.tir.bounds import Region
 from compiler.frontend.tvmscript.tir.buffers import Data, Indices, View, Window
 from compiler.frontend.tvmscript.tir.intrinsics import INTRINSICS, choose
 from compiler.frontend.tvmscript.tir.operators import OPERATORS
@@ -203,8 +203,6 @@ class ExpressionReader(FunctionReader):
                 f"{self.name}: {self.buffer_names.get(buffer, 'a buffer')}, of shape {shape_text(buffer.shape)},"
                 f" is {verb} out of bounds in dimension {dim}"
             )
-            if wraps_around_a_size(index) and not region.proves(size - 1):
-                self.require(region.is_empty | at_most(1, size), message)
             holds = TRUE
             for margin in itertools.filterfalse(region.proves, (index, size - 1 - index)):
                 if region.refutes(margin):
