@@ -22,6 +22,8 @@ from compiler.ops.layout import identity
 from compiler.ops.registry import Op
 from compiler.ops.tensor import Check, compute, name_stages, require
 
+_LONGEST_SIZE = 4096
+"""In characters. An op may mention its operand's size twice, so that a chain of them doubles the text each time."""
 MAX_ELEMENTS = 2**56
 """Far beyond any memory, and low enough that no offset in bytes overflows 64 bits."""
 
@@ -163,6 +165,8 @@ class FunctionBuilder:
 def check_shape(shape: Shape) -> None:
     if len(shape) > MAX_RANK:
         raise UserError(f"a tensor has at most {MAX_RANK} dimensions, not {len(shape)}", "merge some with R.reshape")
+    if any(len(str(size)) > _LONGEST_SIZE for size in shape):
+        raise UserError("a size of the result is too complicated", "pin the shapes that it depends on, with --shape")
     if any(interval(size)[1] < 0 for size in shape):
         raise UserError(f"the shape {shape_text(shape)} has a negative size", "sizes are zero or more")
     if math.prod(max(1, interval(size)[0]) for size in shape) > MAX_ELEMENTS:

@@ -409,6 +409,14 @@ def _extremum(larger: bool, left: Index, right: Index) -> Index:
     for high, low in ((left, right), (right, left)):
         if nonnegative(high - low):
             return high if larger else low
+    for limit, other in ((left, right), (right, left)):
+        # In `max(0, max(0, n) - 1)`, the inner limit is hidden by the outer.
+        match terms(other):
+            case [((Extremum() as inner,), 1), *rest] if inner.larger == larger and not any(atoms for atoms, _ in rest):
+                shift = other - inner
+                for hidden, kept in (inner.options, inner.options[::-1]):
+                    if nonnegative((limit - hidden - shift) * (1 if larger else -1)):
+                        return _extremum(larger, limit, kept + shift)
     first, second = sorted((left, right), key=str)
     return Extremum(larger, (first, second))
 

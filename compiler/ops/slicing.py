@@ -132,17 +132,18 @@ def _slice(
     low, high = (0, size) if step > 0 else (-1, size - 1)
     checks: list[Check] = []
 
-    def place(bound: Index) -> Index:
+    def place(bound: Index, is_upper: bool) -> Index:
         if isinstance(bound, int) and abs(bound) >= _ENDLESS:
             return high if bound > 0 else low
         if not assume_inbound:
-            return minimum(maximum(_from_start(bound, size), low), high)
+            # A bound that is out of range on the other side leaves the slice empty as it is.
+            return minimum(_from_start(bound, size), high) if is_upper else maximum(_from_start(bound, size), low)
         index = bound + size if nonnegative(-1 - bound) else bound
         message = f"the slice {begin}:{end}:{step} leaves an axis of size {size}"
         checks.extend(require(at_most(low, index) & at_most(index, high), message, "leave assume_inbound out"))
         return index
 
-    start, stop = place(begin), place(end)
+    start, stop = place(begin, is_upper=step < 0), place(end, is_upper=step > 0)
     length = ceil_div(stop - start if step > 0 else start - stop, abs(step))
     return start, length if assume_inbound else maximum(length, 0), tuple(checks)
 
