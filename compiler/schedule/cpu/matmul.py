@@ -20,7 +20,7 @@ from compiler.schedule.cpu.loops import each_run, part_count, share, wanted_task
 from compiler.schedule.cpu.tiles import Tile, tile_routine
 from compiler.schedule.vectoriser import Point
 
-_MAX_BLOCK_COLUMNS = 256
+_MAX_BLOCK_COLUMNS = 64
 _MAX_RESUMED_TILES = 64
 """Where the depth takes several blocks, a task holds the sums of at most this many rows of tiles between them."""
 _MULTIPLICATIONS_PER_OPERATION = 4
