@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: demo serve test lint bench bench-compile bench-service lock
+.PHONY: demo serve test lint bench bench-compile bench-service bench-sharding lock
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
@@ -29,6 +29,9 @@ bench-compile: .venv/has-base
 
 bench-service: .venv/has-base
 	$(BIN)/python -m benchmarks.service $(ARGS)
+
+bench-sharding: .venv/has-base
+	$(BIN)/python -m benchmarks.sharding $(ARGS)
 
 # After a change to pyproject.toml's dependencies. ARGS=--upgrade moves every pin to its newest version.
 lock: .venv/has-dev
