@@ -77,7 +77,7 @@ def _compiling(rounds: int) -> Table:
     return table
 
 
-def main(rounds: int = 7) -> None:
+def main(rounds: int = 21) -> None:
     console = Console(width=120)
     console.print(_running(rounds))
     console.print(_compiling(rounds))

@@ -186,7 +186,7 @@ class _Attention:
     def _multiply(self, panel: _Panel, places: tuple[Place, ...], sizes: tuple[Index, ...]) -> None:
         for count in [panel.vectors] if isinstance(panel.vectors, int) else range(1, self.tile.vectors + 1):
             with self.builder.when(same(panel.vectors, count)):
-                self.builder.emit(Call(tile_routine(self.tile, places[1].buffer.dtype, count), places, sizes))
+                self.builder.emit(Call(tile_routine(self.tile, places[1].buffer.dtype, count), places, (*sizes, 0, 0)))
 
     def _weigh(self, at: Point, panel: _Panel, lane: Index, first_key: Index, count: Index) -> None:
         """One step of the softmax, for the vector of queries from `lane` on: its products become weights."""

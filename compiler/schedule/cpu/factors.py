@@ -12,6 +12,7 @@ from compiler.ir.loops import Place
 from compiler.ir.node import find, free_variables, substitute
 from compiler.ir.scalar import Apply, Expr, Load, Lookup, below, const
 from compiler.ir.shapes import point, position, stride, volume
+from compiler.passes.memory import ALIGNMENT
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.analysis import reads_densely
 from compiler.schedule.cpu.loops import each_point, each_run, vectors
@@ -66,6 +67,18 @@ class RightFactor:
             return Place(self._packed, number * self._panel_size)
         load, panel = self._in_place
         return Place(load.buffer, at.inner({panel: first + number}).index(load.offset) + start * self._tile.columns)
+
+    def ahead(self, tile: Index, tiles: Index, panels: Index, start: Index, depth: Index) -> tuple[Index, Index]:
+        """What the `tile`-th of the tiles that sweep a block prefetches: its share of the block that comes next.
+
+        Weights come from main memory, and would otherwise all be waited for by the first tile.
+        """
+        if self._in_place is None:
+            return 0, 0
+        columns, whole_depth = self._tile.columns, volume(self._product.depth)
+        is_last = 1 - minimum(1, whole_depth - start - depth)
+        step = minimum(ALIGNMENT // self._in_place[0].dtype.bytes, ceil_div(columns, tiles))
+        return (depth + is_last * (panels - 1) * whole_depth) * columns + tile * depth * step, step
 
     def load(self, at: Point, first: Index, panels: Index, start: Index, depth: Index) -> None:
         if self._in_place is not None:

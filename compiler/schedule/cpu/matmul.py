@@ -68,10 +68,11 @@ class _Matmul:
                 height = builder.define("height", height)
                 sums = (number if self.held_tiles > 1 else 0) * tile.rows * self.sums_stride
                 left, strides = self.left.load(at, first_row, height, start, depth)
+                ahead = self.right.ahead(number, tiles, panels, start, depth)
                 with builder.loop(panels, "panel") as panel:
                     right = self.right.panel(at, first_panel, panel, start)
                     places = left, right, Place(self.sums, sums + panel * tile.columns)
-                    self._multiply(height, places, (depth, *strides, self.sums_stride, block))
+                    self._multiply(height, places, (depth, *strides, self.sums_stride, block, *ahead))
                 with builder.when(same(block, self.depth_blocks - 1)):
                     self._epilogue(at, sums, first_row, height, first_panel * tile.columns, panels)
 

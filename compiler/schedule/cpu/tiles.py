@@ -8,7 +8,7 @@ from functools import cache
 from compiler.ir.contraction import Contraction
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Index, Symbol, ceil_div
-from compiler.ir.loops import Place, Read, Routine
+from compiler.ir.loops import Place, Prefetch, Read, Routine
 from compiler.ir.scalar import Buffer, apply, below, cast, const
 from compiler.ir.shapes import volume
 from compiler.machine import Machine
@@ -57,10 +57,10 @@ def tile_routine(tile: Tile, right_dtype: DType, vectors: int) -> Routine:
 
     Only the first `vectors` of each row are computed.
     The rows of `right` lie end to end. Those of `left` and `sums`, and the elements of `left`, have given strides.
+    Each step also prefetches `right[ahead + k * ahead_stride]`.
     """
-    sizes = depth, row_stride, depth_stride, sums_stride, resumes = tuple(
-        map(Symbol, ("depth", "row_stride", "depth_stride", "sums_stride", "resumes"))
-    )
+    sizes = tuple(map(Symbol, "depth row_stride depth_stride sums_stride resumes ahead ahead_stride".split()))
+    depth, row_stride, depth_stride, sums_stride, resumes, ahead, ahead_stride = sizes
     left = Buffer("left", (tile.rows * row_stride + depth * depth_stride,), tile.dtype)
     right = Buffer("right", (depth * tile.columns,), right_dtype)
     sums = Buffer("sums", (tile.rows * sums_stride,), tile.dtype)
@@ -72,6 +72,7 @@ def tile_routine(tile: Tile, right_dtype: DType, vectors: int) -> Routine:
     }
     totals = {key: builder.variable(const(0, tile.dtype), tile.width) for key in places}
     with builder.loop(depth, "k") as k:
+        builder.emit(Prefetch(Place(right, ahead + k * ahead_stride)))
         starts = [k * tile.columns + vector * tile.width for vector in range(vectors)]
         factors = [builder.let(cast(Read(Place(right, start, tile.width)), tile.dtype)) for start in starts]
         for row in range(tile.rows):
