@@ -1,12 +1,14 @@
 """What sharding gains and costs, on the decoder layer of examples/: `python -m benchmarks.sharding`.
 
 The two sides of each comparison take turns, round by round, so that a change in the machine's speed meets them both.
-Every result is checked against a float64 reference.
+Every result is checked against a float64 reference. The control is the speed-up that the machine's cores and memory
+allow at that time: what two unsharded copies of the layer gain by running at once, with nothing to exchange.
 """
 
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -48,6 +50,12 @@ def _time_sequence(step: Callable[..., Array], tokens: Array, expected: Array) -
     return [prefill, statistics.median(steps)]
 
 
+def _side_by_side(trials: Sequence[_Trial]) -> list[float]:
+    """The slower of some trials that run at once, part by part."""
+    with ThreadPoolExecutor(len(trials)) as pool:
+        return [max(part) for part in zip(*pool.map(lambda trial: trial(), trials), strict=True)]
+
+
 def _time_compile(devices: int) -> list[float]:
     source, started = _COMPILED.source(), time.perf_counter()
     shardforge.compile(source, mesh=str(devices))
@@ -58,12 +66,18 @@ def _running(rounds: int) -> Table:
     weights, tokens = _RUN.random_weights(), _RUN.random_tokens(_PROMPT + _STEPS)
     expected = _RUN.reference(tokens, weights)
     functions = [shardforge.load(shardforge.compile(_RUN.source(), mesh=mesh), threads=1)["main"] for mesh in "12"]
-    trials = [partial(_time_sequence, function.bind(**weights), tokens, expected) for function in functions]
+    trials: list[_Trial] = [
+        partial(_time_sequence, function.bind(**weights), tokens, expected) for function in functions
+    ]
+    copy = partial(_time_sequence, functions[0].bind(**weights), tokens, expected)
+    trials.append(partial(_side_by_side, [trials[0], copy]))
 
-    table = Table("", "1 rank", "2 ranks", "speed-up", title=f"Width {_RUN.width}, float32, one thread a rank")
+    table = Table(
+        "", "1 rank", "2 ranks", "speed-up", "control", title=f"Width {_RUN.width}, float32, one thread a rank"
+    )
     parts = f"prefill of {_PROMPT} tokens (ms)", "decode step (ms)"
-    for part, one, two in zip(parts, *_medians(trials, rounds), strict=True):
-        table.add_row(part, f"{1000 * one:.2f}", f"{1000 * two:.2f}", f"{one / two:.2f}")
+    for part, one, two, copies in zip(parts, *_medians(trials, rounds), strict=True):
+        table.add_row(part, f"{1000 * one:.2f}", f"{1000 * two:.2f}", f"{one / two:.2f}", f"{2 * one / copies:.2f}")
     total = sum(weight.nbytes for weight in weights.values())
     shares = (", ".join(f"{int(rank.weights) / total:.1%}" for rank in each.info.memory) for each in functions)
     table.add_row(f"share of {total / 2**20:.0f} MiB of weights", *shares)
