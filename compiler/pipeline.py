@@ -25,6 +25,7 @@ from compiler.ir.printer import show
 from compiler.machine import MACHINES
 from compiler.passes.host_plan import plan_host
 from compiler.passes.lift import lift_weight_work
+from compiler.passes.multiples import expose_multiples
 from compiler.passes.simplify import simplify
 from compiler.passes.size_limits import limit_sizes
 from compiler.schedule.cpu import RULES
@@ -56,7 +57,7 @@ def run_passes(source: str | bytes, mesh: MeshConfig, target: str, options: Comp
     yield (module := parse(source, mesh.meshes, options))
     yield (module := propagate(module, mesh.placements))
     yield (programs := [partition(function, module.meshes) for function in module.functions])
-    yield (programs := [simplify(limit_sizes(program)) for program in programs])
+    yield (programs := [expose_multiples(simplify(limit_sizes(program))) for program in programs])
     yield (programs := [lift_weight_work(program) for program in programs])
     yield (programs := [fuse(program) for program in programs])
     yield (programs := [fuse_setup(pack_weights(program, machine)) for program in programs])

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from api_schemas.manifest import FunctionInfo, Size, ValueInfo
+from compiler.codegen.linking import RUNTIME
 from compiler.codegen.manifest import identifiers
 
 _C_TYPES = {"bool": "uint8_t", "float16": "uint16_t", "bfloat16": "uint16_t", "float32": "float", "float64": "double"}
@@ -35,24 +36,8 @@ void shardforge_destroy(shardforge_context *context);
 const char *shardforge_error(const shardforge_context *context);
 """
 
-_TRANSPORT = """\
-/* Ranks are threads of this process, unless the context is connected to a transport. Then each process runs one rank,
- * passes one `buffers`, and must make the same calls with the same sizes as the others. */
-typedef struct {
-  void *data;
-  int64_t bytes;
-} shardforge_message;
-
-typedef struct {
-  void *state;
-  int64_t rank, ranks;
-  /* All processes call this together. If any brings an error, all get the same one back, which must stay valid until
-   * the next call, and no data moves. Otherwise it sends sends[r] to rank r, fills receives[r] from rank r, and returns
-   * NULL. A message of 0 bytes is none, and both arrays may be NULL. */
-  const char *(*deliver)(void *state, const char *error, const shardforge_message *sends,
-                         const shardforge_message *receives);
-} shardforge_transport;
-
+_TRANSPORT = f"""\
+{(RUNTIME / "transport.h").read_text()}
 void shardforge_connect(shardforge_context *context, const shardforge_transport *transport);
 """
 

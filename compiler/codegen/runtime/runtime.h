@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pool.h"
+#include "transport.h"
 
 #define EXPORTED __attribute__((visibility("default")))
 
@@ -17,19 +18,6 @@ typedef struct sf_rank sf_rank;
 
 typedef void sf_kernel(const int64_t *arguments, int64_t task, char *scratch, sf_rank *rank);
 typedef void sf_part(sf_rank *rank, const int64_t *sizes, void *const *buffers, int64_t threads, int64_t number);
-
-/* These two are described in model.h. */
-typedef struct {
-  void *data;
-  int64_t bytes;
-} shardforge_message;
-
-typedef struct {
-  void *state;
-  int64_t rank, ranks;
-  const char *(*deliver)(void *state, const char *error, const shardforge_message *sends,
-                         const shardforge_message *receives);
-} shardforge_transport;
 
 typedef struct {
   char *start;

@@ -58,6 +58,21 @@ def test_a_softmax_through_any_layout_has_a_rule_of_its_own(order, step):
     assert compiled.schedules in (["row_reduction"], ["column_reduction"])
 
 
+@pytest.mark.parametrize("placement", [None, "S[0]", "S[1]"])
+def test_a_group_norm_over_a_symbolic_count_of_channels_is_one_kernel(placement):
+    types = {"x": (("n", "c", 7), "float32"), "g": (("c",), "float32")}
+    mesh = placement and {"meshes": [{"shape": [2]}], "placements": {"x": placement}}
+    compiled = build("R.nn.group_norm(x, g, g, 3, 1, [2], epsilon=0.0)", types, num_input=1, mesh=mesh)
+    assert compiled.schedules == ["row_reduction"] or placement == "S[1]"
+    for channels in (3, 18):
+        x, gain = random(5, channels, 7), random(channels)
+        groups = x.reshape(5, 3, -1)
+        expected = rms(groups - groups.mean(-1, keepdims=True)).reshape(x.shape) * gain[:, None] + gain[:, None]
+        assert_close(compiled.function.bind(g=gain)(x), expected)
+    with pytest.raises(ValueError, match="do not divide into 3 groups"):
+        compiled(random(5, 7, 7), random(7))
+
+
 def test_the_manifest_says_why_a_kernel_ends():
     _, product = build("R.tanh(x) @ w", {"x": X, "w": W}).info.kernels
     assert product.unfused == {"tanh (line 3)": "a matrix product would compute each element many times"}
