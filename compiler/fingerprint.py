@@ -7,12 +7,12 @@ from pathlib import Path
 
 import api_schemas
 
-_TOOLS = ("llvmlite", "ziglang")
+_TOOLS = ("llvmlite", "onnx", "ziglang")
 
 
 @functools.cache
 def fingerprint() -> str:
-    """A digest of the compiler's own source, and of the versions of the tools that make machine code."""
+    """A digest of the compiler's own source, and of the versions of the tools that read models and make code."""
     digest = hashlib.sha256()
     for package in (Path(__file__).parent, Path(api_schemas.__file__).parent):
         for path in sorted(path for path in package.rglob("*") if path.suffix in (".py", ".c", ".h")):

@@ -10,6 +10,7 @@ from functools import partial
 from api_schemas.diagnostics import CompileError
 from api_schemas.mesh import MeshConfig
 from api_schemas.options import CompileOptions
+from api_schemas.sources import Source, is_onnx, refuse_mistaken_format
 from api_schemas.targets import runnable_targets
 from compiler.codegen import linking
 from compiler.codegen.llvm.backend import compile_to_object
@@ -18,7 +19,7 @@ from compiler.codegen.manifest import describe_functions
 from compiler.codegen.package import package
 from compiler.codegen.weights import Weights
 from compiler.errors import UserError
-from compiler.frontend.tvmscript import parse, write_module
+from compiler.frontend import tvmscript
 from compiler.fusion import fuse, fuse_setup
 from compiler.ir.graph import Module
 from compiler.ir.printer import show
@@ -51,10 +52,10 @@ STAGES = (
 )
 
 
-def run_passes(source: str | bytes, mesh: MeshConfig, target: str, options: CompileOptions) -> Iterator[object]:
+def run_passes(source: Source, mesh: MeshConfig, target: str, options: CompileOptions) -> Iterator[object]:
     """Gives the result of each of `STAGES` in turn. The last is the artifact."""
     machine = MACHINES[target]
-    yield (module := parse(source, mesh.meshes, options))
+    yield (module := _parse(source, mesh, options))
     yield (module := propagate(module, mesh.placements))
     yield (programs := [partition(function, module.meshes) for function in module.functions])
     yield (programs := [expose_multiples(simplify(limit_sizes(program))) for program in programs])
@@ -70,6 +71,15 @@ def run_passes(source: str | bytes, mesh: MeshConfig, target: str, options: Comp
     yield llvm_ir
     yield (library := linking.link(code, machine, programs))
     yield package(module, functions, library, weights.file, target)
+
+
+def _parse(source: Source, mesh: MeshConfig, options: CompileOptions) -> Module:
+    refuse_mistaken_format(source.content)
+    if is_onnx(source.content):
+        from compiler.frontend import onnx  # here, as TVMScript has no use for protobuf
+
+        return onnx.parse(source, mesh.meshes, options)
+    return tvmscript.parse(bytes(source.content), mesh.meshes, options)
 
 
 @dataclass(frozen=True)
@@ -94,7 +104,7 @@ def _without_cycle_collection() -> Iterator[None]:
 
 @_without_cycle_collection()
 def compile_module(
-    source: str | bytes,
+    source: Source,
     *,
     mesh: MeshConfig | None,
     target: str,
@@ -116,7 +126,7 @@ def compile_module(
 
 
 def _dump(result: object) -> str:
-    return write_module(result) if isinstance(result, Module) else show(result)
+    return tvmscript.write_module(result) if isinstance(result, Module) else show(result)
 
 
 def warm_up() -> None:

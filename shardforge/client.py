@@ -15,7 +15,7 @@ from api_schemas.diagnostics import CompileError, Diagnostic
 from api_schemas.jobs import Job, JobRequest, ModuleSource, digest_of
 from api_schemas.problems import Problem
 from shardforge.artifact import Artifact
-from shardforge.compilation import MeshLike, OptionsLike, Source, resolve_request
+from shardforge.compilation import MeshLike, OptionsLike, SourceLike, resolve_request
 
 _LARGEST_INLINE_MODULE = 1 << 20
 _UPLOAD_PIECE = 1 << 20
@@ -70,7 +70,7 @@ class Client:
 
     def compile(
         self,
-        source: Source,
+        source: SourceLike,
         mesh: MeshLike = None,
         target: str = "cpu",
         options: OptionsLike = None,
@@ -83,7 +83,7 @@ class Client:
 
     def submit(
         self,
-        source: Source,
+        source: SourceLike,
         mesh: MeshLike = None,
         target: str = "cpu",
         options: OptionsLike = None,
@@ -96,7 +96,7 @@ class Client:
         if name is None and isinstance(source, os.PathLike):
             name = Path(source).name
         body = JobRequest(
-            module=self._send_module(request.source),
+            module=self._send_module(bytes(request.source.content)),
             mesh=request.mesh,
             target=request.target,
             options=request.options,

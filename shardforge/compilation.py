@@ -14,13 +14,14 @@ import pydantic
 from api_schemas.diagnostics import CompileError, Diagnostic
 from api_schemas.mesh import Mesh, MeshConfig
 from api_schemas.options import CompileOptions
+from api_schemas.sources import Source
 from api_schemas.targets import resolve_target
 from shardforge.artifact import Artifact
 
 if TYPE_CHECKING:
     from compiler.pipeline import StageReport
 
-Source: TypeAlias = str | bytes | os.PathLike[str]
+SourceLike: TypeAlias = str | bytes | os.PathLike[str] | Source
 MeshLike: TypeAlias = MeshConfig | Mesh | Mapping[str, Any] | str | int | None
 OptionsLike: TypeAlias = CompileOptions | Mapping[str, Any] | None
 
@@ -29,15 +30,17 @@ _Model = TypeVar("_Model", bound=pydantic.BaseModel)
 
 @dataclass(frozen=True)
 class Request:
-    source: bytes
+    source: Source
     mesh: MeshConfig | None
     target: str
     options: CompileOptions
 
 
-def resolve_request(source: Source, mesh: MeshLike, target: str, options: OptionsLike) -> Request:
+def resolve_request(source: SourceLike, mesh: MeshLike, target: str, options: OptionsLike) -> Request:
     """Read the file if `source` is a path, check the mesh and the options, and give the target its full name."""
-    if isinstance(source, os.PathLike):
+    if isinstance(source, Source):
+        content = bytes(source.content)
+    elif isinstance(source, os.PathLike):
         content = Path(source).read_bytes()
     elif isinstance(source, str):
         content = source.encode(errors="surrogatepass")
@@ -46,7 +49,7 @@ def resolve_request(source: Source, mesh: MeshLike, target: str, options: Option
     else:
         raise TypeError(f"source must be TVMScript text, a pathlib.Path or bytes, not {type(source).__name__}")
     return Request(
-        content,
+        Source(content),
         None if mesh is None else _validated(MeshConfig, mesh, "mesh"),
         resolve_target(target),
         _validated(CompileOptions, options or {}, "options"),
@@ -54,7 +57,7 @@ def resolve_request(source: Source, mesh: MeshLike, target: str, options: Option
 
 
 def compile(
-    source: Source,
+    source: SourceLike,
     mesh: MeshLike = None,
     target: str = "cpu",
     options: OptionsLike = None,

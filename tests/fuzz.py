@@ -20,6 +20,7 @@ from pathlib import Path
 from api_schemas.diagnostics import CompileError
 from api_schemas.mesh import MeshConfig
 from api_schemas.options import CompileOptions
+from api_schemas.sources import Source
 from compiler import pipeline
 from compiler.errors import UserError
 from compiler.frontend.tvmscript import parse, write_module
@@ -128,7 +129,9 @@ def _parameters(function):
 
 def check(text, last_stage):
     """Whether the module is accepted. Raises if the compiler is at fault."""
-    results = pipeline.run_passes(text, MeshConfig(), "cpu:x86-64-v3", CompileOptions())
+    results = pipeline.run_passes(
+        Source(text.encode(errors="surrogatepass")), MeshConfig(), "cpu:x86-64-v3", CompileOptions()
+    )
     try:
         stages = list(itertools.islice(results, pipeline.STAGES.index(last_stage) + 1))
     except (CompileError, UserError):

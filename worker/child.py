@@ -17,6 +17,7 @@ from api_schemas.diagnostics import CompileError, Diagnostic
 from api_schemas.jobs import StageTiming
 from api_schemas.manifest import Manifest
 from api_schemas.problems import internal_error
+from api_schemas.sources import Source
 from compiler.fingerprint import fingerprint
 from compiler.pipeline import StageReport, compile_module, warm_up
 from worker import messages
@@ -54,7 +55,7 @@ def _compile(task: Task, observe: Callable[[StageReport], None], memory_bytes: i
     spec = task.spec
     try:
         artifact = compile_module(
-            task.source, mesh=spec.mesh, target=spec.target, options=spec.options, observer=observe
+            Source(task.source), mesh=spec.mesh, target=spec.target, options=spec.options, observer=observe
         )
         return Outcome(artifact, _warnings(artifact))
     except CompileError as error:

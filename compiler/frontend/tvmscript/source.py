@@ -79,7 +79,7 @@ class Source:
 def _decode(content: bytes) -> str:
     encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8")
     if encoding == "utf-8" and b"\0" in content:
-        raise UserError("the module is a binary file, not text", "this version of Shardforge reads TVMScript only")
+        raise UserError("the module is a binary file, not text", "a module is TVMScript text or an ONNX model")
     try:
         return content.decode(encoding)
     except UnicodeDecodeError as error:

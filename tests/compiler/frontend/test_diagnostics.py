@@ -43,8 +43,8 @@ def test_a_fault_has_its_place_its_line_and_a_hint(line, column, message, hint):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("", "no public function"),
-        (b"\x08\x07\x12\x00", "binary file"),
+        ("", "empty"),
+        (b"\x7fELF\x02\x00", "binary file"),
         (b"# caf\xe9\n", "not valid UTF-8"),
         ("def main(x): return x", "no public function"),
         ("class Module: pass", "needs exactly one decorator"),
