@@ -70,6 +70,7 @@ class CollectiveInfo(BaseModel):
     reducer: str | None = None
     bytes: Size = Field(description="The larger of what the first device brings and what it gets.")
     line: int | None
+    node: str | None = Field(default=None, description="In place of the line, in a graph.")
     cause: str
 
 
@@ -106,6 +107,7 @@ class KernelInfo(BaseModel):
     schedule: str
     ops: list[str]
     lines: list[int] = Field(description="The source lines of the ops.")
+    nodes: list[str] = Field(default=[], description="In place of the lines, in a graph.")
     declined: dict[str, str] = Field(description="Why each schedule rule before the one used did not apply.")
     unfused: dict[str, str] = Field(description="Why each op that feeds this kernel is not part of it.")
 
@@ -125,10 +127,21 @@ class NativeInfo(BaseModel):
     read_by_run: list[str] = Field(description="The parameters that `run` reads; the others may be null by then.")
 
 
+class MeasureInfo(BaseModel):
+    """Symbols that depend on the arguments' elements. They are the results of another function of the same arguments."""
+
+    function: str
+    symbols: list[str]
+
+
 class FunctionInfo(BaseModel):
     params: list[ValueInfo]
     results: list[ValueInfo]
     returns_tuple: bool
+    measures: list[MeasureInfo] = Field(
+        default=[], description="To be called first, in this order. Each is given the symbols of those before it."
+    )
+    internal: bool = Field(default=False, description="Whether the function is only one of another's `measures`.")
     meshes: list[int] = Field(description="The indices of the meshes in use.")
     devices: list[int] = Field(description="The device of each rank.")
     positions: dict[str, list[int]] = Field(description="For each mesh's position symbol: its value on each rank.")

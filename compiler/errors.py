@@ -10,11 +10,15 @@ from api_schemas.diagnostics import Diagnostic
 
 @dataclass(frozen=True)
 class Location:
-    """A place in the source. Both numbers count from 1, the column in characters."""
+    """A place in the source: a node of a graph, or a line and a column. Both count from 1, the column in characters."""
 
-    line: int
-    column: int
-    source_line: str
+    line: int | None = None
+    column: int | None = None
+    source_line: str | None = None
+    node: str | None = None
+
+    def __str__(self) -> str:
+        return f"line {self.line}" if self.node is None else f"node {self.node}"
 
 
 class UserError(Exception):

@@ -105,6 +105,9 @@ def _function(info: FunctionInfo) -> Iterator[str]:
     yield f"enum {{ {prefix}_ranks = {len(info.devices)} }};"
     for symbol, positions in info.positions.items():
         yield f"/* {symbol} is, rank by rank: {', '.join(map(str, positions))}. */"
+    for measure in info.measures:
+        sizes = ", ".join(symbols[name] for name in measure.symbols)
+        yield f"/* {sizes} depend on data. They must be the results of {measure.function}, on the same inputs. */"
     yield "\ntypedef struct {"
     yield from (f"  int64_t {name};" for name in symbols.values() or ["unused"])
     yield f"}} {prefix}_sizes;\n\ntypedef struct {{"

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from api_schemas.manifest import (
     FunctionInfo,
     KernelInfo,
+    MeasureInfo,
     NativeInfo,
     Shard,
     ValueInfo,
 )
 from compiler.codegen.sharding_report import describe_collective, describe_memory, describe_placements
 from compiler.codegen.size_text import size_text, sizes_text
+from compiler.errors import Location
 from compiler.ir.branches import all_steps
 from compiler.ir.collectives import Collective
 from compiler.ir.graph import Function, Module, Port
@@ -52,6 +54,11 @@ def _describe(function: Function, plan: Plan, identifier: str) -> FunctionInfo:
             _value(port, outputs, program) for port in (function.result.fields if returns_tuple else [function.result])
         ],
         returns_tuple=returns_tuple,
+        measures=[
+            MeasureInfo(function=name, symbols=[symbol.name for symbol in symbols])
+            for name, symbols in function.measures.items()
+        ],
+        internal=function.is_internal,
         meshes=list(ranks.meshes),
         devices=ranks.devices,
         positions={position_in(mesh).name: ranks.positions(mesh) for mesh in ranks.meshes},
@@ -101,7 +108,8 @@ def _kernels(steps: Sequence[Step], unfused: Mapping[Buffer, str]) -> list[Kerne
             name=step.kernel.name,
             schedule=step.schedule,
             ops=[origin.op for origin in step.origins],
-            lines=sorted({origin.location.line for origin in step.origins if origin.location}),
+            lines=sorted({place.line for place in _places(step) if place.line}),
+            nodes=list(dict.fromkeys(place.node for place in _places(step) if place.node)),
             declined=dict(step.declined),
             unfused={
                 str(producers[each]): unfused[each] for each in step.inputs if each in producers and each in unfused
@@ -110,3 +118,7 @@ def _kernels(steps: Sequence[Step], unfused: Mapping[Buffer, str]) -> list[Kerne
         for step in steps
         if isinstance(step, Launch)
     ]
+
+
+def _places(step: Step) -> list[Location]:
+    return [origin.location for origin in step.origins if origin.location]

@@ -50,6 +50,7 @@ def describe_collective(step: Collective) -> CollectiveInfo:
         reducer=step.reducer or None,
         bytes=size_text(max(substitute((step.source.bytes, step.outputs[0].bytes), on_first), key=estimate)),
         line=location.line if location else None,
+        node=location.node if location else None,
         cause=step.cause,
     )
 

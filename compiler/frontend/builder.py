@@ -56,6 +56,25 @@ class FunctionBuilder:
         self.add(name, arguments, results, body, location, isinstance(traced, tuple))
         return results if isinstance(traced, tuple) else results[0]
 
+    def define(
+        self, name: str, traced: Sequence[Buffer], attributes: Mapping[str, Attribute], location: Location | None
+    ) -> tuple[Buffer, ...]:
+        """Append an op whose body is traced already. Its operands are whatever that reads."""
+        results, body = name_stages(traced, Origin(name, location), self._new_name)
+        own = {output for step in body for output in step.outputs}
+        operands = tuple(dict.fromkeys(each for step in body for each in step.inputs if each not in own))
+        self.add(name, {"inputs": operands, **attributes}, tuple(each for each in results if each in own), body, location)
+        return results
+
+    @property
+    def operations(self) -> Sequence[Operation]:
+        """Those of the current region, so far."""
+        return self._operations
+
+    @property
+    def is_conditional(self) -> bool:
+        return self._depth > 0
+
     def add(
         self,
         name: str,

@@ -113,6 +113,9 @@ class Function:
     """After propagation: one for each mesh axis that an annotation reached."""
     unlifted: frozenset[Buffer] = frozenset()
     """Values that each call computes, with all that follows from them, even if they depend on weights alone."""
+    measures: Mapping[str, tuple[Symbol, ...]] = field(default_factory=dict)
+    """The symbols that depend on data, under the names of the internal functions that compute them, in order."""
+    is_internal: bool = False
 
     @cached_property
     def names(self) -> dict[str, Buffer]:

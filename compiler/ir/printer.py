@@ -1,4 +1,4 @@
-"""Prints the IRs after the graph, for people to read. The graph is written as TVMScript, by the front end."""
+"""Prints the IRs, for people to read. A graph that came from TVMScript can also be written as that, by its front end."""
 
 import io
 import itertools
@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from compiler.ir.collectives import Collective
+from compiler.ir.graph import Function, Module, Operation
 from compiler.ir.loops import Assign, Call, Define, Fail, For, If, Kernel, Launch, Let, Routine, Statement, Write
 from compiler.ir.nests import Fill, Nest, Store
 from compiler.ir.node import Node, find, walk
@@ -17,7 +18,7 @@ from compiler.ir.stages import Program, Require, Stage, Step
 
 
 def show(result: object) -> str:
-    """The result of any stage of the pipeline from partitioning on."""
+    """The result of any stage of the pipeline."""
     return "\n".join(_lines(result)) + "\n"
 
 
@@ -34,6 +35,8 @@ def _lines(result: object) -> Iterator[str]:
             programs = [each for each in result if isinstance(each, Program)]
             for routine in find(tuple(each.setup + each.steps for each in programs), Routine):
                 yield from _routine(routine)
+        case Module(functions=functions):
+            yield from itertools.chain.from_iterable(map(_function, functions))
         case Program():
             yield from _program(result)
         case Plan(program=program, homes=homes, prepare=prepare, run=run):
@@ -44,6 +47,28 @@ def _lines(result: object) -> Iterator[str]:
             )
             yield from _phase("the setup", prepare)
             yield from _phase("the call", run)
+
+
+def _function(function: Function) -> Iterator[str]:
+    labels = {buffer: name for name, buffer in reversed(function.names.items())}
+
+    def declared(buffers: Iterable[Buffer]) -> str:
+        return ", ".join(
+            " ".join(map(str, filter(None, (_typed(each), labels.get(each), function.placements.get(each)))))
+            for each in buffers
+        )
+
+    def block(operations: Iterable[Operation]) -> Iterator[str]:
+        for operation in operations:
+            plain = [f"{key}={value}" for key, value in operation.arguments.items() if not find(value, Buffer)]
+            call = f"{operation.op}({', '.join([*(each.name for each in operation.operands), *plain])})"
+            yield f"{declared(operation.results) or '_'} = {call}  # {operation.location}"
+            for region in operation.regions:
+                yield from _indented([*block(region.operations), f"yield {_names(region.results)}"])
+
+    yield f"function {function.name}({declared(buffer for port in function.params for buffer in port.buffers)})"
+    yield from _indented(f"constant {declared([buffer])}" for buffer in function.constants)
+    yield from _indented([*block(function.operations), f"return {_names(function.result.buffers)}"])
 
 
 def _phase(name: str, phase: Phase) -> Iterator[str]:

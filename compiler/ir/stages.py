@@ -29,7 +29,7 @@ class Origin:
     """Once partitioned: the mesh whose devices do the work."""
 
     def __str__(self) -> str:
-        return f"{self.op} (line {self.location.line})" if self.location else self.op
+        return f"{self.op} ({self.location})" if self.location else self.op
 
 
 class Step(Node):

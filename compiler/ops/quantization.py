@@ -3,11 +3,12 @@
 from compiler.errors import UserError
 from compiler.ir.arithmetic import clamp
 from compiler.ir.dtypes import DType
-from compiler.ir.scalar import Expr, apply, cast
+from compiler.ir.scalar import Expr, apply, cast, index_value
+from compiler.ir.shapes import Shape, flatten
 from compiler.ops.layout import per_channel
 from compiler.ops.operands import float_dtype, number_dtype
 from compiler.ops.registry import op
-from compiler.ops.tensor import Tensor, pointwise
+from compiler.ops.tensor import Indices, Tensor, compute, pointwise
 
 _LARGEST_FLOAT16 = 65504
 
@@ -49,3 +50,18 @@ def dequantize(
         )
 
     return pointwise(element, data, *_parameters(data, scale, zero_point, axis))
+
+
+def unpack_bits(packed: Tensor, shape: Shape, bits: int, dtype: DType) -> Tensor:
+    """Integers of a few bits each, from bytes that hold the first lowest. The last axis of `packed` runs through all
+    the dimensions of `shape` that its others do not have.
+    """
+    kept, per_byte = len(packed.shape) - 1, 8 // bits
+
+    def element(i: Indices) -> Expr:
+        place = flatten(i[kept:], shape[kept:])
+        shift = cast(index_value(place % per_byte * bits), DType.UINT8)
+        code = cast(packed[(*i[:kept], place // per_byte)] >> shift & 2**bits - 1, dtype)
+        return (code ^ 2 ** (bits - 1)) - 2 ** (bits - 1) if dtype.is_signed else code
+
+    return compute(shape, element)

@@ -14,7 +14,7 @@ from compiler.ops.tensor import Check, Indices, Tensor, compute, require, swappe
 
 _ENDLESS = 2**56
 """No size reaches this. Exporters write the largest int64 for a slice that runs to the end."""
-_MAX_SECTIONS = 2**14
+MAX_SECTIONS = 2**14
 
 
 @op("concat")
@@ -65,10 +65,10 @@ def split(x: Tensor, indices_or_sections: int | Shape, axis: int = 0) -> Tensor 
     size = x.shape[dim]
     if isinstance(indices_or_sections, tuple):
         cuts = [minimum(maximum(index, 0), size) for index in indices_or_sections]
-    elif 1 <= indices_or_sections <= _MAX_SECTIONS:
+    elif 1 <= indices_or_sections <= MAX_SECTIONS:
         cuts = [minimum(nth * ceil_div(size, indices_or_sections), size) for nth in range(1, indices_or_sections)]
     else:
-        raise UserError(f"cannot split into {indices_or_sections} sections", f"there may be 1 to {_MAX_SECTIONS}")
+        raise UserError(f"cannot split into {indices_or_sections} sections", f"there may be 1 to {MAX_SECTIONS}")
     parts = tuple(part(x, dim, start, maximum(stop - start, 0)) for start, stop in pairwise([0, *cuts, size]))
     return parts if cuts else parts[0]
 
@@ -137,7 +137,7 @@ def _slice(
             return high if bound > 0 else low
         if not assume_inbound:
             # A bound that is out of range on the other side leaves the slice empty as it is.
-            return minimum(_from_start(bound, size), high) if is_upper else maximum(_from_start(bound, size), low)
+            return minimum(from_start(bound, size), high) if is_upper else maximum(from_start(bound, size), low)
         index = bound + size if nonnegative(-1 - bound) else bound
         message = f"the slice {begin}:{end}:{step} leaves an axis of size {size}"
         checks.extend(require(at_most(low, index) & at_most(index, high), message, "leave assume_inbound out"))
@@ -148,6 +148,6 @@ def _slice(
     return start, length if assume_inbound else maximum(length, 0), tuple(checks)
 
 
-def _from_start(index: Index, size: Index) -> Index:
+def from_start(index: Index, size: Index) -> Index:
     """A negative index counts from the end, also where its sign depends on the sizes."""
     return index + size * minimum(1, maximum(0, -index))

@@ -113,7 +113,7 @@ def broadcast_shapes(*shapes: Shape) -> tuple[Shape, tuple[Check, ...]]:
     checks: tuple[Check, ...] = ()
     for dim in range(-max(map(len, shapes)), 0):
         sizes = [shape[dim] for shape in shapes if -dim <= len(shape) and shape[dim] != 1] or [1]
-        result.append(min(sizes, key=lambda size: not isinstance(size, int)))
+        result.append(min(sizes, key=lambda size: 0 if isinstance(size, int) else size.depth))
         for size in sizes:
             checks += require(same(size, result[-1]), message, "aligned from the right, sizes must be equal or 1")
     return tuple(result), checks

@@ -33,7 +33,7 @@ def annotations_of(
     found: dict[Value, tuple[Placement, str]] = {}
     for value, placement in function.placements.items():
         location = places.get(value, function.location)
-        found[value] = placement, f"the annotation on line {location.line}" if location else "an annotation"
+        found[value] = placement, f"the annotation on {location}" if location else "an annotation"
     for pattern in sorted(requested, key=lambda pattern: (pattern in function.names, len(pattern), pattern)):
         named = ((name, each) for name in _matching(pattern, function.names) for each in function.namesakes[name])
         for name, buffer in named:

@@ -15,6 +15,8 @@ from shardforge.runtime.shards import NOTHING, Distribution, Ranks
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 """The whole shape of each leaf of the arguments, by name."""
+Measured = tuple[tuple[str, int], ...]
+"""The symbols that depend on the arguments' elements."""
 Shards = Mapping[str, Sequence[Array]]
 """Each rank's part of some buffers, by name."""
 
@@ -34,7 +36,9 @@ class Entry:
     """Buffers that are no parameters go by names that no parameter can have."""
 
     def __init__(self, name: str, info: FunctionInfo, library: Library, constants: Array) -> None:
-        self.name, self.info, self.transport = name, info, library.transport
+        # An internal function fails in the name of the one that it serves.
+        self.name = name.rpartition(".")[0] if info.internal else name
+        self.info, self.transport = info, library.transport
         self.ranks = Ranks(info, library.transport)
         self.memory = Recycler()
         self.params = {leaf.name: leaf for param in info.params for leaf in param.leaves()}
@@ -95,8 +99,10 @@ class Entry:
             raise ValueError(f"{self.name}: {message}" + (f" (with {sizes})" if sizes else ""))
 
 
-def _sizing(info: FunctionInfo, values: Mapping[str, ValueInfo], ranks: Ranks, given: Shapes) -> Sizing:
-    symbols = solve_symbols(values, dict(given))
+def _sizing(
+    info: FunctionInfo, values: Mapping[str, ValueInfo], ranks: Ranks, given: Shapes, measured: Measured = ()
+) -> Sizing:
+    symbols = solve_symbols(values, dict(given)) | dict(measured)
     known = {}
     for name, value in values.items():
         with contextlib.suppress(KeyError):

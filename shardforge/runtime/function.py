@@ -13,7 +13,7 @@ from api_schemas.manifest import FunctionInfo, ValueInfo
 from shardforge.runtime.arguments import Leaf, by_name, leaves, shape_of
 from shardforge.runtime.arrays import Array, dense, numpy_dtype
 from shardforge.runtime.caches import Caches, KVCache
-from shardforge.runtime.entry import Entry, Shapes, Shards, Sizing
+from shardforge.runtime.entry import Entry, Measured, Shapes, Shards, Sizing
 from shardforge.runtime.shards import NOTHING
 
 
@@ -33,8 +33,8 @@ class Bound:
 class Function:
     """Takes whole arrays, by position or by name, and returns whole arrays. Any number of threads may call it."""
 
-    def __init__(self, entry: Entry, bound: Bound) -> None:
-        self._entry, self._bound = entry, bound
+    def __init__(self, entry: Entry, bound: Bound, measures: Sequence[Function] = ()) -> None:
+        self._entry, self._bound, self._measures = entry, bound, measures
         self._open = {param.name: param for param in entry.info.params if param.name not in bound.params}
 
     @property
@@ -42,12 +42,18 @@ class Function:
         return self._entry.info
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        entry = self._entry
-        with entry.transport.together():
+        with self._entry.transport.together():
             given = self._leaves(self._complete(args, kwargs))
-            sizing = entry.sizing(self._shapes(given))
-            results = self._run(sizing, self._split({**self._bound.waiting, **given}, sizing), self._caches(given))
-            return self._structure(self._whole(name, results.get(name), sizing) for name in entry.results)
+            measured: Measured = ()
+            for function, info in zip(self._measures, self.info.measures, strict=True):
+                measured += tuple(zip(info.symbols, function._call(given, measured), strict=True))
+            return self._call(given, measured)
+
+    def _call(self, given: Mapping[str, Leaf], measured: Measured) -> Any:
+        entry = self._entry
+        sizing = entry.sizing(self._shapes(given), measured)
+        results = self._run(sizing, self._split({**self._bound.waiting, **given}, sizing), self._caches(given))
+        return self._structure(self._whole(name, results.get(name), sizing) for name in entry.results)
 
     def bind(self, /, **arguments: Any) -> Function:
         """The function of the other parameters. It holds copies, already sharded; later changes to the arrays miss it.
@@ -75,7 +81,8 @@ class Function:
         if is_ready:
             shards = {name: parts for name, parts in shards.items() if name in entry.read_by_run}
         caches = {**bound.caches, **self._caches(given)}
-        return Function(entry, Bound(bound.params.union(arguments), shapes, shards, waiting, is_ready, caches))
+        bound = Bound(bound.params.union(arguments), shapes, shards, waiting, is_ready, caches)
+        return Function(entry, bound, [function._bind(arguments) for function in self._measures])
 
     def per_device(self, calls: Sequence[Sequence[Any]]) -> list[Any]:
         """Takes the arguments of each rank of this process, shards and copies alike, and returns their results.
@@ -83,6 +90,8 @@ class Function:
         Where a tensor is on a mesh that the rank is not part of, its argument is ignored and its result is None.
         """
         entry = self._entry
+        if self._measures:
+            raise ValueError(f"{entry.name} has sizes that depend on data, so it must be called with whole arrays")
         with entry.transport.together():
             columns = self._columns(calls)
             sizing = self._sizing_of_shards(columns)

@@ -32,11 +32,17 @@ class Program(Mapping[str, Function]):
         info, library = artifact.info, Library(artifact, threads, transport)
         weights = artifact.read("weights.safetensors") if "weights.safetensors" in info.files else b""
         constants = np.frombuffer(weights, np.uint8)
+
+        def function(name: str) -> Function:
+            measures = [function(measure.function) for measure in info.functions[name].measures]
+            return Function(Entry(name, info.functions[name], library, constants), Bound(), measures)
+
+        self._names = [name for name, each in info.functions.items() if not each.internal]
         # Where constants are the only weights, binding nothing does the work on them.
         self._functions = {
-            name: Function(Entry(name, function, library, constants), Bound()).bind()
-            for name, function in info.functions.items()
-            if not transport.refusal(name, len(function.devices))
+            name: function(name).bind()
+            for name in self._names
+            if not transport.refusal(name, len(info.functions[name].devices))
         }
 
     def __getitem__(self, name: str) -> Function:
@@ -47,13 +53,13 @@ class Program(Mapping[str, Function]):
         raise KeyError(f"there is no function {name!r}; the artifact has {', '.join(self)}")
 
     def __contains__(self, name: object) -> bool:
-        return name in self.artifact.info.functions
+        return name in self._names
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.artifact.info.functions)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self.artifact.info.functions)
+        return len(self._names)
 
 
 def load(

@@ -165,7 +165,7 @@ class _Part:
 
     def _message(self, step: Step, text: str) -> Value:
         location = step.origins[0].location
-        return self._out.module.string(f"line {location.line}: {text}" if location else text)
+        return self._out.module.string(f"{location}: {text}" if location else text)
 
     def _call(self, function: str, *arguments: Value) -> None:
         status = self._out.call(function, I32, self._rank, *arguments)

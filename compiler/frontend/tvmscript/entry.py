@@ -11,6 +11,7 @@ import numpy as np
 from api_schemas.options import CompileOptions
 from compiler.errors import UserError
 from compiler.frontend.builder import FunctionBuilder, check_shape
+from compiler.frontend.options import is_weight
 from compiler.frontend.tvmscript.arguments import convert
 from compiler.frontend.tvmscript.definitions import parameter_types
 from compiler.frontend.tvmscript.relax import RelaxReader
@@ -164,7 +165,7 @@ def _mark_weights(ports: Sequence[Port], input_count: object, patterns: Sequence
         raise UserError(f"num_input must be from 0 to {len(ports)}, not {describe(input_count)}", hint)
     return [
         dataclasses.replace(
-            port, is_weight=position >= input_count or any(fnmatch.fnmatchcase(port.name, glob) for glob in patterns)
+            port, is_weight=position >= input_count or is_weight(port.name, patterns)
         )
         for position, port in enumerate(ports)
     ]

@@ -10,6 +10,7 @@ from api_schemas.mesh import MAX_DEVICES, Mesh
 from api_schemas.options import CompileOptions
 from compiler.errors import UserError, suggestion
 from compiler.frontend.builder import FunctionBuilder
+from compiler.frontend.options import check_names
 from compiler.frontend.tvmscript.arguments import convert
 from compiler.frontend.tvmscript.calls import CallStack, fragments
 from compiler.frontend.tvmscript.constants import CONSTANTS
@@ -43,7 +44,7 @@ def parse(content: str | bytes, meshes: Sequence[Mesh], options: CompileOptions)
         place = reader.source.location((reader.source.statements or [ast.Pass()])[-1])
         raise UserError("the module has no public function", "decorate one with @R.function", place)
     complete = tuple(filter(None, functions))
-    _check_option_names(options, complete)
+    check_names(options, (port.name for function in complete for port in function.params))
     return Module(complete, tuple(meshes), reader.report.warnings)
 
 
@@ -54,15 +55,6 @@ def _read_public(
     if function.is_kernel:
         return read_kernel_entry(outer, function, builder, options)
     return read_entry(RelaxReader(outer, meshes, builder, calls), function.tree, options)
-
-
-def _check_option_names(options: CompileOptions, functions: Sequence[Function]) -> None:
-    names = sorted({port.name for function in functions for port in function.params})
-    unmatched = [("shapes", name) for name in options.shapes if name not in names]
-    unmatched += [("weights", glob) for glob in options.weights if not fnmatch.filter(names, glob)]
-    for option, name in unmatched:
-        hint = suggestion(name, names) or f"the parameters are {', '.join(names)}"
-        raise UserError(f"the option {option!r} names {name!r}, which is no parameter", hint)
 
 
 class ModuleReader(Evaluator):

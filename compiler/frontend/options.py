@@ -1,0 +1,20 @@
+"""The options that name parameters."""
+
+import fnmatch
+from collections.abc import Iterable
+
+from api_schemas.options import CompileOptions
+from compiler.errors import UserError, suggestion
+
+
+def check_names(options: CompileOptions, parameters: Iterable[str]) -> None:
+    names = sorted(set(parameters))
+    unmatched = [("shapes", name) for name in options.shapes if name not in names]
+    unmatched += [("weights", glob) for glob in options.weights if not fnmatch.filter(names, glob)]
+    for option, name in unmatched:
+        hint = suggestion(name, names) or f"the parameters are {', '.join(names)}"
+        raise UserError(f"the option {option!r} names {name!r}, which is no parameter", hint)
+
+
+def is_weight(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, glob) for glob in patterns)

@@ -1,0 +1,34 @@
+"""Drops from a function what its results do not need, such as the arithmetic on shapes that was folded away."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from compiler.ir.graph import Function, Operation, Region
+from compiler.ir.scalar import Buffer
+
+
+def prune(function: Function, keeps_checks: bool = True) -> Function:
+    """A dropped operation leaves its checks of sizes behind, if `keeps_checks`: a folded size may rest on them."""
+    live = set(function.result.buffers)
+    operations = _needed(function.operations, live, keeps_checks)
+    live.update(buffer for port in function.params for buffer in port.buffers)
+    namesakes = {name: tuple(filter(live.__contains__, values)) for name, values in function.namesakes.items()}
+    return dataclasses.replace(
+        function,
+        operations=operations,
+        constants={buffer: array for buffer, array in function.constants.items() if buffer in live},
+        namesakes={name: values for name, values in namesakes.items() if values},
+    )
+
+
+def _needed(operations: Sequence[Operation], live: set[Buffer], keeps_checks: bool) -> tuple[Operation, ...]:
+    """Adds what they read and write to `live`."""
+    kept = []
+    for operation in reversed(operations):
+        if not live.isdisjoint(operation.results):
+            live.update(operation.operands, operation.results, *(region.results for region in operation.regions))
+            regions = (Region(_needed(each.operations, live, True), each.results) for each in operation.regions)
+            kept.append(dataclasses.replace(operation, regions=tuple(regions)))
+        elif keeps_checks and (checks := tuple(step for step in operation.body if step.has_effect)):
+            kept.append(Operation(operation.op, {}, (), (), checks, operation.location))
+    return tuple(reversed(kept))
