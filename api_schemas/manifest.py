@@ -128,7 +128,7 @@ class NativeInfo(BaseModel):
 
 
 class MeasureInfo(BaseModel):
-    """Symbols that depend on the arguments' elements. They are the results of another function of the same arguments."""
+    """Symbols that depend on the arguments' elements: the results of another function of the same arguments."""
 
     function: str
     symbols: list[str]

@@ -120,13 +120,15 @@ def compile_module(
         except UserError as error:
             raise CompileError([error.diagnostic()]) from None
         if observer:
-            observer(StageReport(name, time.perf_counter() - started, partial(_dump, result)))
+            observer(StageReport(name, time.perf_counter() - started, partial(_dump, source, result)))
     assert isinstance(result, bytes)
     return result
 
 
-def _dump(result: object) -> str:
-    return tvmscript.write_module(result) if isinstance(result, Module) else show(result)
+def _dump(source: Source, result: object) -> str:
+    if isinstance(result, Module) and not is_onnx(source.content):
+        return tvmscript.write_module(result)
+    return show(result)
 
 
 def warm_up() -> None:

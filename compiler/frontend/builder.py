@@ -63,7 +63,9 @@ class FunctionBuilder:
         results, body = name_stages(traced, Origin(name, location), self._new_name)
         own = {output for step in body for output in step.outputs}
         operands = tuple(dict.fromkeys(each for step in body for each in step.inputs if each not in own))
-        self.add(name, {"inputs": operands, **attributes}, tuple(each for each in results if each in own), body, location)
+        self.add(
+            name, {"inputs": operands, **attributes}, tuple(each for each in results if each in own), body, location
+        )
         return results
 
     @property

@@ -1,4 +1,4 @@
-"""Prints the IRs, for people to read. A graph that came from TVMScript can also be written as that, by its front end."""
+"""Prints the IRs, for people to read. The TVMScript front end can write its graphs back as source, too."""
 
 import io
 import itertools

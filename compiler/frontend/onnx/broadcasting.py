@@ -12,7 +12,7 @@ from compiler.errors import UserError
 from compiler.ir.index import Extremum, Index, Symbol, maximum, minimum, nonnegative
 from compiler.ir.scalar import Expr, same
 from compiler.ir.shapes import Shape, shape_text
-from compiler.ops.tensor import Check, Indices, Tensor, compute, pointwise, require
+from compiler.ops.tensor import Check, Tensor, compute, pointwise, require
 
 
 def common_shape(*shapes: Shape) -> Shape:
@@ -61,7 +61,9 @@ def stretching(shape: Shape, target: Shape) -> tuple[list[Index], list[Check]]:
 def stretch(x: Tensor, target: Shape) -> Tensor:
     """`x` with each size either the target's, aligned from the right, or a literal 1."""
     steps, checks = stretching(x.shape, target)
-    shape = tuple(1 if size == 1 else full for size, full in zip(x.shape, target[len(target) - len(steps) :], strict=True))
+    shape = tuple(
+        1 if size == 1 else full for size, full in zip(x.shape, target[len(target) - len(steps) :], strict=True)
+    )
     if shape == x.shape:
         return x
     return compute(shape, lambda i: x[tuple(index * step for index, step in zip(i, steps, strict=True))], checks)

@@ -15,7 +15,21 @@ from compiler.ir.dtypes import DType
 from compiler.ir.index import Index, Symbolic, maximum, minimum, nonnegative, terms
 from compiler.ir.node import Node, rewrite, substitute, walk
 from compiler.ir.reductions import Reduced, Reduction
-from compiler.ir.scalar import FALSE, TRUE, Apply, Buffer, Checked, Const, Expr, IndexValue, Load, at_most, cast, const, index_value
+from compiler.ir.scalar import (
+    FALSE,
+    TRUE,
+    Apply,
+    Buffer,
+    Checked,
+    Const,
+    Expr,
+    IndexValue,
+    Load,
+    at_most,
+    cast,
+    const,
+    index_value,
+)
 from compiler.ir.shapes import MAX_RANK, Shape, extents
 from compiler.ir.stages import Stage, Step
 
@@ -89,7 +103,9 @@ class Folder:
                 if array is not None and numbers == indices and node.is_in_bounds:
                     return const(array[numbers].item(), buffer.dtype)
                 return self._elements.get(node)
-            case Apply(operands=operands) if constants := _all_of([x if isinstance(x, Const) else None for x in operands]):
+            case Apply(operands=operands) if constants := _all_of(
+                [x if isinstance(x, Const) else None for x in operands]
+            ):
                 return _of_constants(node, constants)
             case Apply(operands=operands) if sizes := _all_of(list(map(as_size, operands))):
                 return self._of_sizes(node, sizes)
@@ -110,29 +126,30 @@ class Folder:
 
     def _of_sizes(self, node: Apply, sizes: Sequence[Index]) -> Expr | None:
         result: Index
-        match node.primitive, *sizes:
-            case "lt" | "le", left, right:
+        left, right = sizes[0], sizes[-1]
+        match node.primitive:
+            case "lt" | "le":
                 return self._at_most(left + (node.primitive == "lt"), right)
-            case "eq" | "ne", left, right:
+            case "eq" | "ne":
                 is_equal = self._at_most(left, right) & self._at_most(right, left)
                 return is_equal if node.primitive == "eq" else ~is_equal
-            case "cast", size if node.dtype is DType.INT64:
-                result = size
-            case "min" | "max", left, right:
+            case "cast" if node.dtype is DType.INT64:
+                result = left
+            case "min" | "max":
                 result = (minimum if node.primitive == "min" else maximum)(left, right)
             case _ if any(abs(factor) > _LARGEST_COEFFICIENT for size in sizes for _, factor in terms(size)):
                 return None
-            case "add", left, right:
+            case "add":
                 result = left + right
-            case "sub", left, right:
+            case "sub":
                 result = left - right
-            case "mul", left, right:
+            case "mul":
                 result = left * right
-            case "neg", size:
-                result = -size
-            case "abs", size:
-                result = maximum(size, -size)
-            case "div" | "rem", left, right if self.is_nonnegative(left) and self.is_nonnegative(right):
+            case "neg":
+                result = -left
+            case "abs":
+                result = maximum(left, -left)
+            case "div" | "rem" if self.is_nonnegative(left) and self.is_nonnegative(right):
                 result = left // right if node.primitive == "div" else left % right
             case _:
                 return None

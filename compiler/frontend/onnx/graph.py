@@ -154,7 +154,9 @@ class GraphReader:
 
     def _type(self, value: Value) -> TypeProto:
         if isinstance(value, list):
-            element = self._type(value[0]) if value else onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None)
+            element = (
+                self._type(value[0]) if value else onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None)
+            )
             return onnx.helper.make_sequence_type_proto(element)
         shape = [size if isinstance(size, int) else None for size in value.shape]
         return onnx.helper.make_tensor_type_proto(self._tracer.four_bit.get(value, CODES[value.dtype]), shape)
@@ -168,7 +170,9 @@ class GraphReader:
         self, converter: Converter, node: Node, proto: NodeProto, inputs: Sequence[Value | None]
     ) -> list[Value]:
         tracer = self._tracer
-        if not converter.reads_four_bits and any(each in tracer.four_bit for each in inputs if isinstance(each, Buffer)):
+        if not converter.reads_four_bits and any(
+            each in tracer.four_bit for each in inputs if isinstance(each, Buffer)
+        ):
             raise UserError("4-bit inputs are not supported here", "only DequantizeLinear and Cast read them")
         attributes = {attribute.name: schemas.attribute_value(attribute) for attribute in proto.attribute}
         traced = converter(node, inputs, attributes)[: node.outputs]
@@ -185,7 +189,9 @@ class GraphReader:
         if outer.depth == _DEEPEST_CALL:
             raise UserError(f"functions call one another more than {_DEEPEST_CALL} deep", "they must not be recursive")
         if len(inputs) > len(function.input) or any(proto.output[len(function.output) :]):
-            raise UserError(f"the function takes {len(function.input)} inputs, and gives {len(function.output)} outputs")
+            raise UserError(
+                f"the function takes {len(function.input)} inputs, and gives {len(function.output)} outputs"
+            )
         scope = Scope(
             opsets={**outer.opsets, **schemas.opsets_of(function.opset_import)},
             values=ChainMap(dict(itertools.zip_longest(function.input, inputs))),

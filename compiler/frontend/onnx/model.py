@@ -8,7 +8,7 @@ from onnx import ValueInfoProto
 from api_schemas.mesh import Mesh
 from api_schemas.options import CompileOptions
 from api_schemas.sources import Source
-from compiler.errors import Location, UserError, suggestion
+from compiler.errors import Location, UserError
 from compiler.frontend.onnx.faults import Faults
 from compiler.frontend.onnx.file import ModelFile
 from compiler.frontend.onnx.graph import FAULTY, Faulty, GraphReader, Scope
@@ -65,4 +65,6 @@ def _results(
         names.add(name)
         if value is not FAULTY:
             with faults.at(Location(node=declared.name), "output"):
-                yield result_port(declared, name, value, None if isinstance(value, list) else tracer.four_bit.get(value))
+                yield result_port(
+                    declared, name, value, None if isinstance(value, list) else tracer.four_bit.get(value)
+                )

@@ -33,7 +33,9 @@ class Converter:
     def _signature(self) -> inspect.Signature:
         return inspect.signature(self.function, eval_str=True)
 
-    def __call__(self, node: Node, inputs: Sequence[Value | None], attributes: Mapping[str, object]) -> tuple[Value, ...]:
+    def __call__(
+        self, node: Node, inputs: Sequence[Value | None], attributes: Mapping[str, object]
+    ) -> tuple[Value, ...]:
         parameters = self._signature.parameters
         if unknown := [name for name in attributes if name not in parameters]:
             raise UserError(f"the attribute {' and '.join(unknown)} is not supported")

@@ -25,7 +25,9 @@ def opsets_of(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
 def schema_of(domain: str, op_type: str, opset: int) -> OpSchema | None:
     """An older opset will do for an op that did not change between it and the oldest that is read."""
     if not domain and opset > NEWEST_OPSET:
-        raise UserError(f"opset {opset} is newer than any that is supported", f"export with opset {NEWEST_OPSET} or older")
+        raise UserError(
+            f"opset {opset} is newer than any that is supported", f"export with opset {NEWEST_OPSET} or older"
+        )
     if not 0 < opset < 2**31 or not onnx.defs.has(op_type, opset, domain):
         return None
     if not domain and opset < OLDEST_OPSET and onnx.defs.get_schema(op_type, OLDEST_OPSET).since_version > opset:
@@ -41,7 +43,9 @@ def check_node(node: NodeProto, schema: OpSchema, types: Sequence[str | None]) -
         ("outputs", len(node.output), schema.min_output, schema.max_output),
     ):
         if not least <= count <= most:
-            raise UserError(f"it has {count} {what}, but needs {f'at least {least}' if count < least else f'at most {most}'}")
+            raise UserError(
+                f"it has {count} {what}, but needs {f'at least {least}' if count < least else f'at most {most}'}"
+            )
     declared, given = schema.attributes, {attribute.name: attribute.type for attribute in node.attribute}
     for name, kind in given.items():
         if name not in declared:
@@ -89,7 +93,9 @@ def body_of(schema: OpSchema, node: NodeProto, opset: int, types: Sequence[TypeP
         raise UserError(f"its definition does not cover these inputs and attributes: {error}") from None
     if not (function := FunctionProto.FromString(data)).node:
         raise UserError("its definition does not cover these inputs and attributes")
-    function.attribute_proto.extend(each.default_value for each in schema.attributes.values() if each.default_value.name)
+    function.attribute_proto.extend(
+        each.default_value for each in schema.attributes.values() if each.default_value.name
+    )
     return function
 
 

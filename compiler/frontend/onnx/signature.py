@@ -54,7 +54,9 @@ class Sizes:
             for dim in tensor.shape.dim
         ]
         if pin is None:
-            return tuple(self.new_symbol(f"{declared.name}_{dim}") if size is None else size for dim, size in enumerate(stated))
+            return tuple(
+                self.new_symbol(f"{declared.name}_{dim}") if size is None else size for dim, size in enumerate(stated)
+            )
         if len(pin) != len(stated) or any(size not in (None, pinned) for size, pinned in zip(stated, pin, strict=True)):
             found = ", ".join("?" if size is None else str(size) for size in stated)
             hint = "pinned shapes must agree with the model, and with each other"
@@ -73,5 +75,7 @@ def result_port(declared: ValueInfoProto, name: str, value: Value, code: int | N
         raise UserError("only tensors are supported")
     dtype_of(code or CODES[value.dtype])
     if (stated := declared.type.tensor_type.elem_type) not in (0, CODES[value.dtype]):
-        raise UserError(f"it is declared as {type_name(stated)}, but the graph computes {type_name(CODES[value.dtype])}")
+        raise UserError(
+            f"it is declared as {type_name(stated)}, but the graph computes {type_name(CODES[value.dtype])}"
+        )
     return Port(name, "tensor", value)

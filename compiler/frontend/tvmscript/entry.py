@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import fnmatch
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -164,9 +163,7 @@ def _mark_weights(ports: Sequence[Port], input_count: object, patterns: Sequence
         hint = "it counts the parameters that are not weights"
         raise UserError(f"num_input must be from 0 to {len(ports)}, not {describe(input_count)}", hint)
     return [
-        dataclasses.replace(
-            port, is_weight=position >= input_count or is_weight(port.name, patterns)
-        )
+        dataclasses.replace(port, is_weight=position >= input_count or is_weight(port.name, patterns))
         for position, port in enumerate(ports)
     ]
 

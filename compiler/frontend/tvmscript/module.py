@@ -1,14 +1,13 @@
 """Reads the top level of a file: imports, symbols, the module's class and its meshes."""
 
 import ast
-import fnmatch
 from collections.abc import Sequence
 
 import pydantic
 
 from api_schemas.mesh import MAX_DEVICES, Mesh
 from api_schemas.options import CompileOptions
-from compiler.errors import UserError, suggestion
+from compiler.errors import UserError
 from compiler.frontend.builder import FunctionBuilder
 from compiler.frontend.options import check_names
 from compiler.frontend.tvmscript.arguments import convert

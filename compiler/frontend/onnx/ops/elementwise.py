@@ -4,14 +4,13 @@ import math
 from functools import reduce
 from typing import Literal
 
-from compiler.errors import UserError
 from compiler.frontend.onnx.broadcasting import broadcast, elementwise
 from compiler.frontend.onnx.dtypes import dtype_of
 from compiler.frontend.onnx.node import Node
 from compiler.frontend.onnx.registry import Value, converts
 from compiler.ir.arithmetic import clamp
 from compiler.ir.dtypes import DType
-from compiler.ir.scalar import FALSE, Expr, apply, cast, const, equal, widen
+from compiler.ir.scalar import FALSE, Expr, cast, const, equal, widen
 from compiler.ops import OPS
 from compiler.ops.elementwise import astype, where
 from compiler.ops.tensor import Tensor, pointwise, widened
@@ -69,7 +68,7 @@ def _reciprocal(node: Node, x: Tensor) -> Tensor:
 @converts("Pow")
 def _power(node: Node, x: Tensor, y: Tensor) -> Tensor:
     """Norms and GELU are exported with small whole powers, which are products."""
-    (known,) = (node.numbers(y) if y.size == 1 else None) or (None,)
+    (known,) = (node.numbers(y) if y.size == 1 else None) or (0,)
     if known in range(1, _HIGHEST_MULTIPLIED_POWER + 1):
         return elementwise(lambda base, _: cast(reduce(Expr.__mul__, [widen(base)] * int(known)), x.dtype), x, y)
     if x.dtype is y.dtype:
@@ -91,7 +90,9 @@ def _shift(node: Node, x: Tensor, y: Tensor, *, direction: Literal["LEFT", "RIGH
 @converts("IsInf")
 def _is_infinite(node: Node, x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     def element(value: Expr) -> Expr:
-        return (equal(value, -math.inf) if detect_negative else FALSE) | (equal(value, math.inf) if detect_positive else FALSE)
+        return (equal(value, -math.inf) if detect_negative else FALSE) | (
+            equal(value, math.inf) if detect_positive else FALSE
+        )
 
     return pointwise(element, x)
 

@@ -22,7 +22,9 @@ def _gather(node: Node, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tens
         return gathering.take(data, indices, axis)
     size, index = data.shape[dim := dimension(axis, len(data.shape))], known.bits
     place: Index = index + size if index < 0 else index
-    node.require(at_most(0, place) & below(place, size), f"the index {index} is out of range for an axis of size {size}")
+    node.require(
+        at_most(0, place) & below(place, size), f"the index {index} is out of range for an axis of size {size}"
+    )
     return reshape_exactly(part(data, dim, place, 1), data.shape[:dim] + indices.shape + data.shape[dim + 1 :])
 
 

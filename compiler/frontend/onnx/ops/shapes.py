@@ -39,7 +39,9 @@ def places_of_axes(node: Node, axes: Listed, rank: int) -> list[Expr]:
     places = [select(axis < 0, axis + rank, axis) for axis in given]
     are_valid = TRUE
     for position, place in enumerate(places):
-        are_valid &= reduce(Expr.__and__, (~equal(place, other) for other in places[:position]), (place >= 0) & (place < rank))
+        are_valid &= reduce(
+            Expr.__and__, (~equal(place, other) for other in places[:position]), (place >= 0) & (place < rank)
+        )
     return [checked(place, are_valid, f"{node.location}: an axis is repeated or out of range") for place in places]
 
 
@@ -88,10 +90,13 @@ def _or_copied(entry: Expr, size: Index) -> Expr:
 
 
 def _measured_shape(node: Node, x: Tensor, entries: Sequence[Expr]) -> Shape:
-    """Two entries of -1 leave their product positive, and so the rest negative: measuring refuses that."""
     rest = index_value(x.size) / -reduce(Expr.__mul__, entries)
-    is_open = [node.fold(equal(entry, -1)) for entry in entries]
-    return tuple(node.size(select(each, rest, entry)) for each, entry in zip(is_open, entries, strict=True))
+    sizes = [node.fold(select(equal(entry, -1), rest, entry)) for entry in entries]
+    # Checked as it is measured, since the caller would otherwise allocate a result of any size that the data names.
+    count = reduce(Expr.__mul__, (cast(size, DType.FLOAT64) for size in sizes))
+    fits = equal(count, cast(index_value(x.size), DType.FLOAT64))
+    message = f"{node.location}: the target shape does not fit the elements of {shape_text(x.shape)}"
+    return tuple(node.size(checked(size, fits, message) if as_size(size) is None else size) for size in sizes)
 
 
 @converts("Flatten")
@@ -148,5 +153,7 @@ def _expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
 @converts("Tile")
 def _tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
     if len(counts := node.sizes(repeats)) != len(x.shape):
-        raise UserError(f"there are {len(counts)} repeats for the shape {shape_text(x.shape)}", "give one for each axis")
+        raise UserError(
+            f"there are {len(counts)} repeats for the shape {shape_text(x.shape)}", "give one for each axis"
+        )
     return repetition.tile(x, counts)
