@@ -12,7 +12,7 @@ FOUR_BIT: dict[int, DType] = {TensorProto.INT4: DType.INT8, TensorProto.UINT4: D
 """The types that only weights may have, with those that they are read as."""
 
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
-_NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()}
+_NAMES: dict[int, str] = {code: name.lower() for name, code in TensorProto.DataType.items()}
 
 
 def type_name(code: int) -> str:

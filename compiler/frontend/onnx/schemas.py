@@ -50,8 +50,8 @@ def check_node(node: NodeProto, schema: OpSchema, types: Sequence[str | None]) -
     for name, kind in given.items():
         if name not in declared:
             raise UserError(f"it has no attribute {name} in this opset")
-        if kind != int(declared[name].type):
-            raise UserError(f"the attribute {name} must be of type {declared[name].type.name}")
+        if (wanted := str(declared[name].type).removeprefix("AttrType.")) != AttributeProto.AttributeType.Name(kind):
+            raise UserError(f"the attribute {name} must be of type {wanted}")
     if missing := [name for name, attribute in declared.items() if attribute.required and name not in given]:
         raise UserError(f"the attribute {' and '.join(sorted(missing))} is missing")
 
@@ -91,7 +91,8 @@ def body_of(schema: OpSchema, node: NodeProto, opset: int, types: Sequence[TypeP
             data = schema.get_context_dependent_function_with_opset_version(version, *context)  # type: ignore[attr-defined]
     except (RuntimeError, ValueError, IndexError, onnx.shape_inference.InferenceError) as error:
         raise UserError(f"its definition does not cover these inputs and attributes: {error}") from None
-    if not (function := FunctionProto.FromString(data)).node:
+    function: FunctionProto = FunctionProto.FromString(data)
+    if not function.node:
         raise UserError("its definition does not cover these inputs and attributes")
     function.attribute_proto.extend(
         each.default_value for each in schema.attributes.values() if each.default_value.name
