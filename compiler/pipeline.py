@@ -30,6 +30,7 @@ from compiler.passes.multiples import expose_multiples
 from compiler.passes.simplify import simplify
 from compiler.passes.size_limits import limit_sizes
 from compiler.schedule.cpu import RULES
+from compiler.schedule.cpu.layout import choose_layouts
 from compiler.schedule.cpu.loop_nest import loop_nest
 from compiler.schedule.cpu.packing import pack_weights
 from compiler.schedule.driver import Scheduler
@@ -61,7 +62,7 @@ def run_passes(source: Source, mesh: MeshConfig, target: str, options: CompileOp
     yield (programs := [expose_multiples(simplify(limit_sizes(program))) for program in programs])
     yield (programs := [lift_weight_work(program) for program in programs])
     yield (programs := [fuse(program) for program in programs])
-    yield (programs := [fuse_setup(pack_weights(program, machine)) for program in programs])
+    yield (programs := [fuse_setup(pack_weights(choose_layouts(program, machine), machine)) for program in programs])
     yield (programs := list(map(Scheduler(RULES, loop_nest, machine).schedule, programs)))
     weights = Weights(module)
     yield (plans := list(map(plan_host, programs, map(weights.offsets, module.functions))))

@@ -32,6 +32,9 @@ typedef struct shardforge_context shardforge_context;
 shardforge_context *shardforge_create(int threads);
 /* Stops the threads and frees the memory. */
 void shardforge_destroy(shardforge_context *context);
+/* From now on a call adds the time of each launch on the first rank to `seconds`, which has a place for each of the
+ * manifest's `kernels`, or for prepare its `bind_kernels`. NULL ends that. */
+void shardforge_profile(shardforge_context *context, double *seconds);
 /* Why the last call failed, or NULL. Every call returns 0 unless it failed. */
 const char *shardforge_error(const shardforge_context *context);
 """

@@ -21,8 +21,8 @@ RUNTIME = Path(__file__).parent / "runtime"
 # depends on no version of any library, links for any target, and fails here if LLVM called a helper that is missing.
 _SYSTEM_LIBRARIES = {
     "libc.so.6": (
-        "__register_atfork", "aligned_alloc", "calloc", "free", "memcpy", "memset", "sched_yield", "snprintf", "strcmp",
-        "syscall",
+        "__register_atfork", "aligned_alloc", "calloc", "clock_gettime", "free", "memcpy", "memset", "sched_yield",
+        "snprintf", "strcmp", "syscall",
     ),
     "libpthread.so.0": ("pthread_create", "pthread_join"),
     "libm.so.6": LIBM,

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 
-from compiler.ir.branches import Branch
+from compiler.ir.branches import Branch, all_steps
 from compiler.ir.index import Index, maximum
+from compiler.ir.loops import Launch
 from compiler.ir.scalar import Buffer
 from compiler.ir.stages import Cache, Program, Step
 
@@ -23,6 +24,12 @@ class Phase:
     offsets: Mapping[Buffer, Index]
     workspace_bytes: Index
     arms: Mapping[Branch, tuple[Phase, ...]]
+
+    @cached_property
+    def launch_numbers(self) -> dict[Launch, int]:
+        """In the order of the manifest, with those in branches."""
+        launches = (step for step in all_steps(self.steps) if isinstance(step, Launch))
+        return {launch: number for number, launch in enumerate(launches)}
 
     @property
     def peak_bytes(self) -> Index:

@@ -1,5 +1,7 @@
 """One native function of an artifact: its table of buffers, and what it needs for a given set of sizes."""
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import functools
@@ -10,7 +12,7 @@ from api_schemas.manifest import FunctionInfo, ValueInfo
 from shardforge.runtime.arguments import solve_symbols
 from shardforge.runtime.arrays import Array, Recycler, address, numpy_dtype
 from shardforge.runtime.caches import Caches, KVCache, lent, share_lengths
-from shardforge.runtime.native import Library
+from shardforge.runtime.native import Library, Timings
 from shardforge.runtime.shards import NOTHING, Distribution, Ranks
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
@@ -28,7 +30,7 @@ class Sizing:
     """All that follows from the shapes of the arguments. What depends on a missing one is left out."""
 
     symbols: Mapping[str, int]
-    table: "ctypes.Array[ctypes.c_int64]"
+    table: ctypes.Array[ctypes.c_int64]
     values: Mapping[str, Distribution]
 
 
@@ -73,28 +75,37 @@ class Entry:
             self._call("prepare", sizing, {**weights, **self._constants, **prepared}, {})
         return prepared
 
-    def run(self, sizing: Sizing, inputs: Shards, caches: Caches) -> Mapping[str, Sequence[Array | KVCache]]:
+    def run(
+        self, sizing: Sizing, inputs: Shards, caches: Caches, timings: Timings | None
+    ) -> Mapping[str, Sequence[Array | KVCache]]:
         results = self._allocate(self.results, sizing)
         buffers = {**inputs, **self._constants, **results}
         if not self._caches:
-            self._call("run", sizing, buffers, {})
+            self._call("run", sizing, buffers, {}, timings)
             return results
         caches = {name: caches.get(name) or [KVCache()] * len(self.ranks.local) for name in self._caches.values()}
         with lent(caches, self._library) as stores:
-            self._call("run", sizing, buffers, stores)
+            self._call("run", sizing, buffers, stores, timings)
             if self.transport.processes > 1 and len(self.info.meshes) > 1:
                 share_lengths(caches, self.transport)
         returned = {name: self._caches[each.cache] for name, each in self.results.items() if each.kind == "cache"}
         return {**results, **{name: caches[first] for name, first in returned.items()}}
 
-    def _call(self, phase: str, sizing: Sizing, buffers: Shards, stores: Mapping[str, Sequence[int]]) -> None:
+    def _call(
+        self,
+        phase: str,
+        sizing: Sizing,
+        buffers: Shards,
+        stores: Mapping[str, Sequence[int]],
+        timings: Timings | None = None,
+    ) -> None:
         pointers = [
             address(buffers[name][rank]) if name in buffers else stores[name][rank] if name in stores else 0
             for rank in range(len(self.ranks.local))
             for name in self._slots
         ]
         self.transport.agree(f"{phase} {self.name} of {self._library.name}", sizing.symbols)
-        if message := self._library.call(f"{self.info.native.prefix}_{phase}", sizing.table, pointers):
+        if message := self._library.call(f"{self.info.native.prefix}_{phase}", sizing.table, pointers, timings):
             sizes = ", ".join(f"{name} = {value}" for name, value in sizing.symbols.items())
             raise ValueError(f"{self.name}: {message}" + (f" (with {sizes})" if sizes else ""))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from shardforge.runtime.arguments import Leaf, by_name, leaves, shape_of
 from shardforge.runtime.arrays import Array, dense, numpy_dtype
 from shardforge.runtime.caches import Caches, KVCache
 from shardforge.runtime.entry import Entry, Measured, Shapes, Shards, Sizing
+from shardforge.runtime.native import Timings
 from shardforge.runtime.shards import NOTHING
 
 
@@ -42,17 +44,26 @@ class Function:
         return self._entry.info
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._measure_and_call(args, kwargs)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> list[float]:
+        """Makes a call, and gives the seconds that each of `info.kernels` took on the first rank of this process."""
+        timings = (ctypes.c_double * len(self.info.kernels))()
+        self._measure_and_call(args, kwargs, timings)
+        return list(timings)
+
+    def _measure_and_call(self, args: Sequence[Any], kwargs: Mapping[str, Any], timings: Timings | None = None) -> Any:
         with self._entry.transport.together():
             given = self._leaves(self._complete(args, kwargs))
             measured: Measured = ()
             for function, info in zip(self._measures, self.info.measures, strict=True):
                 measured += tuple(zip(info.symbols, function._call(given, measured), strict=True))
-            return self._call(given, measured)
+            return self._call(given, measured, timings)
 
-    def _call(self, given: Mapping[str, Leaf], measured: Measured) -> Any:
+    def _call(self, given: Mapping[str, Leaf], measured: Measured, timings: Timings | None = None) -> Any:
         entry = self._entry
         sizing = entry.sizing(self._shapes(given), measured)
-        results = self._run(sizing, self._split({**self._bound.waiting, **given}, sizing), self._caches(given))
+        results = self._run(sizing, self._split({**self._bound.waiting, **given}, sizing), self._caches(given), timings)
         return self._structure(self._whole(name, results.get(name), sizing) for name in entry.results)
 
     def bind(self, /, **arguments: Any) -> Function:
@@ -156,11 +167,13 @@ class Function:
             name: [leaf] * len(self._entry.ranks.local) for name, leaf in given.items() if isinstance(leaf, KVCache)
         }
 
-    def _run(self, sizing: Sizing, given: Shards, caches: Caches) -> Mapping[str, Sequence[Any]]:
+    def _run(
+        self, sizing: Sizing, given: Shards, caches: Caches, timings: Timings | None = None
+    ) -> Mapping[str, Sequence[Any]]:
         inputs = {**self._bound.shards, **given}
         if not self._bound.is_prepared:
             inputs |= self._entry.prepare(sizing, inputs)
-        return self._entry.run(sizing, inputs, {**self._bound.caches, **caches})
+        return self._entry.run(sizing, inputs, {**self._bound.caches, **caches}, timings)
 
     def _whole(self, name: str, shards: Sequence[Any] | None, sizing: Sizing) -> Leaf:
         entry, where = self._entry, sizing.values[name]

@@ -1,14 +1,20 @@
 """`model.so`, and the contexts in which its functions run."""
 
+from __future__ import annotations
+
 import ctypes
 import hashlib
 import tempfile
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 from shardforge.artifact import Artifact, ArtifactError
 from shardforge.runtime.transport import Transport
+
+Timings: TypeAlias = "ctypes.Array[ctypes.c_double]"
+"""The seconds of each launch."""
 
 # A library is never unloaded, so loading an artifact again finds the one that is there.
 _LOADED: dict[str, ctypes.CDLL] = {}
@@ -27,7 +33,9 @@ class Library:
         self._idle: list[int] = []
         weakref.finalize(self, _destroy, self.native, self._idle)
 
-    def call(self, entry: str, sizes: "ctypes.Array[ctypes.c_int64]", pointers: Sequence[int]) -> str | None:
+    def call(
+        self, entry: str, sizes: ctypes.Array[ctypes.c_int64], pointers: Sequence[int], timings: Timings | None = None
+    ) -> str | None:
         """Gives the message if the function refuses its arguments."""
         library = self.native
         try:
@@ -37,12 +45,16 @@ class Library:
             if not context:
                 raise MemoryError from None
             self.transport.connect(library, context)
+        handle = ctypes.c_void_p(context)
         try:
-            handle = ctypes.c_void_p(context)
+            if timings is not None:
+                library.shardforge_profile(handle, timings)
             if not getattr(library, entry)(handle, sizes, (ctypes.c_void_p * len(pointers))(*pointers)):
                 return None
             message: str = library.shardforge_error(handle).decode()
         finally:
+            if timings is not None:
+                library.shardforge_profile(handle, None)
             self._idle.append(context)
         if message in _RESOURCE_ERRORS:
             raise MemoryError(message)

@@ -119,7 +119,8 @@ class _Part:
         sizes = dict(zip(kernel.sizes, step.sizes, strict=True))
         tasks, scratch = map(printer.index, substitute((kernel.task.extent, end_to_end(kernel.scratch)[1]), sizes))
         tasks = out.select(printer.value(step.when & self._runs_here(step)), tasks, integer(0))
-        self._call("sf_launch", self._routines.address(kernel), self._arguments, tasks, scratch)
+        number = integer(self._phases[0].launch_numbers[step])
+        self._call("sf_launch", number, self._routines.address(kernel), self._arguments, tasks, scratch)
 
     def _collective(self, step: Collective) -> None:
         pointers = self._pointer(step.source), self._pointer(step.outputs[0])

@@ -11,6 +11,7 @@ struct shardforge_context {
   const char *error;
   shardforge_transport transport;
   sf_team *teams;
+  double *timings;
 };
 
 /* A forked child has none of its parent's threads. Contexts notice that this count has moved, and start new ones. */
@@ -76,6 +77,8 @@ EXPORTED void shardforge_connect(shardforge_context *context, const shardforge_t
   context->transport = *transport;
 }
 
+EXPORTED void shardforge_profile(shardforge_context *context, double *seconds) { context->timings = seconds; }
+
 EXPORTED void shardforge_destroy(shardforge_context *context) {
   if (context) drop_teams(context);
   free(context);
@@ -112,7 +115,8 @@ int sf_deliver_remotely(sf_rank *rank, const shardforge_message *sends, const sh
   return error != NULL;
 }
 
-static const char *run_team(sf_team *team, call *call) {
+static const char *run_team(sf_team *team, double *timings, call *call) {
+  team->ranks[0].timings = timings;
   team->error = NULL;
   team->others_know_error = false;
   team->arrived = 0;
@@ -129,7 +133,8 @@ int sf_call(shardforge_context *context, const int64_t *sizes, void *const *buff
   const shardforge_transport *transport = context->transport.deliver ? &context->transport : NULL;
   sf_team *team = NULL;
   if (transport && transport->ranks != ranks) context->error = WRONG_RANKS;
-  else if ((team = team_for(context, ranks, transport))) context->error = run_team(team, &(call){team, sizes, buffers, slots, parts});
+  else if ((team = team_for(context, ranks, transport)))
+    context->error = run_team(team, context->timings, &(call){team, sizes, buffers, slots, parts});
   else context->error = transport ? transport->deliver(transport->state, OUT_OF_THREADS, NULL, NULL) : OUT_OF_THREADS;
   return context->error != NULL;
 }
@@ -167,8 +172,18 @@ static void run_task(void *job, int64_t task, int64_t thread) {
   launch->kernel(launch->arguments, task, launch->rank->scratch.start + thread * launch->scratch_bytes, launch->rank);
 }
 
-int sf_launch(sf_rank *rank, sf_kernel *kernel, const int64_t *arguments, int64_t tasks, int64_t scratch_bytes) {
-  if (tasks > 0 && sf_reserve(rank, &rank->scratch, scratch_bytes * (rank->pool.helpers + 1)) == 0)
+static double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+int sf_launch(sf_rank *rank, int64_t number, sf_kernel *kernel, const int64_t *arguments, int64_t tasks,
+              int64_t scratch_bytes) {
+  if (tasks > 0 && sf_reserve(rank, &rank->scratch, scratch_bytes * (rank->pool.helpers + 1)) == 0) {
+    double start = rank->timings ? now() : 0;
     pool_run(&rank->pool, run_task, &(launch){rank, kernel, arguments, scratch_bytes}, tasks);
+    if (rank->timings) rank->timings[number] += now() - start;
+  }
   return rank->team->error != NULL;
 }

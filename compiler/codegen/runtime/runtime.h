@@ -29,6 +29,8 @@ struct sf_rank {
   int64_t number;
   sf_pool pool;
   sf_memory workspaces[WORKSPACES], scratch;
+  /* While the call is profiled: the seconds of each launch. */
+  double *timings;
   /* The caches that the call has used, those of them that end with it, and what to do about both when it ends. */
   shardforge_cache *used_caches, **local_caches;
   void (*finish)(sf_rank *rank, bool has_failed);
@@ -63,7 +65,9 @@ void sf_fail(sf_rank *rank, const char *message);
 int sf_run(sf_rank *rank, const int64_t *sizes, void *const *buffers, sf_part *const *parts);
 int sf_reserve(sf_rank *rank, sf_memory *memory, int64_t bytes);
 int sf_workspace(sf_rank *rank, int64_t depth, int64_t bytes, char **start);
-int sf_launch(sf_rank *rank, sf_kernel *kernel, const int64_t *arguments, int64_t tasks, int64_t scratch_bytes);
+/* `number` is the launch's place among those of its phase. */
+int sf_launch(sf_rank *rank, int64_t number, sf_kernel *kernel, const int64_t *arguments, int64_t tasks,
+              int64_t scratch_bytes);
 
 /* `positions` has an entry for each rank, which is `devices` if the rank is not part of the mesh. */
 typedef struct {

@@ -5,9 +5,13 @@
 #include <stddef.h>
 
 typedef unsigned long pthread_t;
+struct timespec {
+  long tv_sec, tv_nsec;
+};
 
 void *aligned_alloc(size_t alignment, size_t size);
 void *calloc(size_t count, size_t size);
+int clock_gettime(int clock, struct timespec *time);
 void free(void *memory);
 void *memcpy(void *target, const void *source, size_t size);
 void *memset(void *target, int byte, size_t size);
@@ -20,7 +24,7 @@ long syscall(long number, ...);
 /* What pthread_atfork calls; that name itself is only in a static library. */
 int __register_atfork(void (*prepare)(void), void (*parent)(void), void (*child)(void), void *library);
 
-enum { FUTEX_WAIT_PRIVATE = 128, FUTEX_WAKE_PRIVATE = 129 };
+enum { CLOCK_MONOTONIC = 1, FUTEX_WAIT_PRIVATE = 128, FUTEX_WAKE_PRIVATE = 129 };
 
 #if defined(__x86_64__)
 enum { SYS_futex = 202 };

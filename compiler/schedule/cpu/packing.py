@@ -30,7 +30,7 @@ def pack_weights(program: Program, machine: Machine) -> Program:
             for load in find(contraction.right, Load):
                 if load.buffer in weights and (dims := _column_dims(load, contraction.columns)):
                     origin = Origin("pack", step.origins[0].location, step.mesh)
-                    packed[load], packing = _pack(load, dims, contraction.columns, columns, origin)
+                    packed[load], packing = _pack(load, dims, contraction, columns, origin)
                     packings.setdefault(packed[load].buffer, packing)
             step = step.with_values(replace(step.values, packed))
         return step
@@ -48,13 +48,22 @@ def _column_dims(load: Load, columns: tuple[Axis, ...]) -> list[int]:
 
 
 def _pack(
-    load: Load, dims: Collection[int], columns: tuple[Axis, ...], width: int, origin: Origin
+    load: Load, dims: Collection[int], contraction: Contraction, width: int, origin: Origin
 ) -> tuple[Load, Stage]:
     """The load of the same element from `[panel, other dimensions..., column]`, and the stage that fills that."""
-    weight, count = load.buffer, volume(columns)
-    others = [dim for dim in range(len(weight.shape)) if dim not in dims]
+    weight, columns, count = load.buffer, contraction.columns, volume(contraction.columns)
+
+    def place_in_depth(dim: int) -> int:
+        used = free_variables(load.indices[dim])
+        return max((place for place, axis in enumerate(contraction.depth) if axis in used), default=-1)
+
+    others = sorted((dim for dim in range(len(weight.shape)) if dim not in dims), key=place_in_depth)
     shape = (ceil_div(count, width), *(weight.shape[dim] for dim in others), width)
-    packed = Buffer(f"{weight.name}.packed{width}.{'.'.join(map(str, dims))}.on{origin.mesh or 0}", shape, weight.dtype)
+    packed = Buffer(
+        f"{weight.name}.packed{width}.{'.'.join(map(str, (*others, 'by', *dims)))}.on{origin.mesh or 0}",
+        shape,
+        weight.dtype,
+    )
 
     axes = panel, *rest, lane = axes_over(shape, "i")
     column = panel * width + lane

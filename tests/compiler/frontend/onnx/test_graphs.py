@@ -11,7 +11,9 @@ from tests.harness import assert_close, random
 
 
 def test_parameters_are_the_inputs_that_have_no_initializer():
-    text = '(float[2] w, float["batch size", ?] "input.1") => (float y, float "input.1", float y) { y = Mul("input.1", w) }'
+    text = """(float[2] w, float["batch size", ?] "input.1") => (float y, float "input.1", float y) {
+        y = Mul("input.1", w)
+    }"""
     function = compiled(model(text, w=(w := random(2))))
     assert [(param.name, param.shape) for param in function.info.params] == [("input.1", ["batch_size", "input_1_1"])]
     x = random(3, 2)
@@ -66,7 +68,8 @@ def test_a_known_condition_may_choose_between_ranks():
     text = """(float[n, m] x) => (float y) {
         m = Shape<start = 1>(x)
         c = Equal(m, one)
-        y = If(c) <then_branch = a () => (float p) { p = Squeeze(x, one) }, else_branch = b () => (float q) { q = Neg(x) }>
+        y = If(c) <then_branch = a () => (float p) { p = Squeeze(x, one) },
+                   else_branch = b () => (float q) { q = Neg(x) }>
     }"""
     proto = model(text, one=ints(1))
     check(proto, (random(3, 1),), options={"shapes": {"x": [3, 1]}})
