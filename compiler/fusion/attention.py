@@ -15,7 +15,7 @@ from compiler.ir.reductions import Reduced, Reducer, Reduction
 from compiler.ir.scalar import TRUE, Apply, Buffer, Const, Expr, Load, Select, below, select, widen
 from compiler.ir.shapes import estimate
 from compiler.ir.softmax_sum import softmax_sum
-from compiler.ir.stages import Origin, Stage, Step
+from compiler.ir.stages import Stage, Step
 from compiler.passes.simplify import needed_steps
 
 WIDEST_HEAD = 512
@@ -44,22 +44,43 @@ class _Matcher:
         if not (factors := _factors(stage)) or len(axes := stage.reductions[0].axes) != 1:
             return None
         for weight, value in (factors, factors[::-1]):
-            origins: list[Origin] = []
-            score = self._score(weight, axes[0], origins)
+            path: list[Buffer] = []
+            unguarded = self._without_nan_guard(weight, path)
+            score = self._score(unguarded or weight, axes[0], path)
             columns = [axis for axis in stage.axes if axis not in weight.free]
             if (
                 score is not None
+                and self._are_private(path, stage)
                 and score.dtype.wide is value.dtype
                 and all(estimate(axis.extent) <= WIDEST_HEAD for axis in columns)
                 and any(load.buffer in self._from_products for load in find(score, Load))
             ):
-                mean = select(below(0, axes[0].extent), softmax_sum(axes[0], widen(score), value), 0)
-                return Stage((*reversed(origins), *stage.origins), stage.outputs, stage.axes, (mean,))
+                mean = softmax_sum(axes[0], widen(score), value, zero_for_nan=unguarded is not None)
+                origins = dict.fromkeys(
+                    origin for buffer in reversed(path) for origin in self._producers[buffer].origins
+                )
+                mean = select(below(0, axes[0].extent), mean, 0)
+                return Stage((*origins, *stage.origins), stage.outputs, stage.axes, (mean,))
         return None
 
-    def _score(self, weight: Expr, key: Axis, origins: list[Origin]) -> Expr | None:
-        """`s`, if `weight` is `exp(s - max(s)) / sum(exp(s - max(s)))` along `key`, and nothing else reads it."""
-        path: list[Buffer] = []
+    def _are_private(self, path: Collection[Buffer], reader: Stage) -> bool:
+        """Whether nothing else reads the probabilities, on their way to the product."""
+        own = Counter(each for stage in {reader, *map(self._producers.__getitem__, path)} for each in stage.inputs)
+        return all(self._readers[buffer] == own[buffer] for buffer in path)
+
+    def _without_nan_guard(self, weight: Expr, path: list[Buffer]) -> Expr | None:
+        """`p`, if `weight` is `where(isnan(p), 0, p)`, which is how exporters give zeros for a row that is all masked."""
+        seen: list[Buffer] = []
+        match self._definition(weight, seen):
+            case Select(condition=condition, if_true=instead, if_false=kept):
+                match self._definition(condition, seen), self._definition(instead):
+                    case Apply(primitive="ne", operands=operands), Const(value=0) if operands == (kept, kept):
+                        path += seen
+                        return kept
+        return None
+
+    def _score(self, weight: Expr, key: Axis, path: list[Buffer]) -> Expr | None:
+        """`s`, if `weight` is `exp(s - max(s)) / sum(exp(s - max(s)))` along `key`."""
         match self._definition(weight, path):
             case Apply(primitive="div", operands=(raised, mass)):
                 pass
@@ -67,9 +88,8 @@ class _Matcher:
                 pass
             case _:
                 return None
-        if key in mass.free or any(self._readers[buffer] > 1 for buffer in path):
+        if key in mass.free:
             return None
-        origins += (origin for buffer in path for origin in self._producers[buffer].origins)
         term = self._definition(raised)
         return self._exponent(term, key) if self._term_of("sum", mass, key) is term else None
 

@@ -19,8 +19,8 @@ from compiler.ir.stages import Stage
 _NAME = "softmax_sum"
 
 
-def softmax_sum(key: Axis, score: Expr, value: Expr) -> Expr:
-    """`sum(softmax(score) * value)` over `key`. As for a softmax, it is NaN if every score is -inf."""
+def softmax_sum(key: Axis, score: Expr, value: Expr, zero_for_nan: bool = False) -> Expr:
+    """`sum(softmax(score) * value)` over `key`. The softmax is NaN if a score is, or if all are -inf."""
     dtype = score.dtype
     state, element = (tuple(Var(dtype, f"{name}{side}") for name in ("peak", "mass", "sum")) for side in (1, 2))
     peak = apply("max", state[0], element[0])
@@ -29,7 +29,7 @@ def softmax_sum(key: Axis, score: Expr, value: Expr) -> Expr:
     start = tuple(const(number, dtype) for number in (-math.inf, 0, 0))
     reduction = Reduction(Reducer(_NAME, state, element, step, True), (key,), start, (score, const(1, dtype), value))
     _, mass, total = reduction.results
-    return total / mass
+    return select(mass > 0, total / mass, 0) if zero_for_nan else total / mass
 
 
 def finite_shift(peak: Expr) -> Expr:

@@ -30,7 +30,7 @@ class LeftFactor:
         self._product, self._tile, self._block_depth = product, tile, block_depth
         self._strides = _even_strides(product.left, product.rows, product.depth)
         if self._strides is None:
-            self._packed = builder.allocate("rows", tile.rows * block_depth, tile.dtype)
+            self._packed = builder.allocate("rows", tile.rows * block_depth + tile.width, tile.dtype)
 
     def load(
         self, at: Point, first: Index, height: Index, start: Index, depth: Index
@@ -45,8 +45,8 @@ class LeftFactor:
         with builder.loop(height, "row") as row:
             in_row = at.inner(point(product.rows, first + row))
             for each, k in each_run(in_row, depth_axes, start, depth, self._tile.width):
-                place = each.lanes.place(self._packed, row * self._block_depth + k)
-                builder.write(place, each.value(left), each.lanes.mask)
+                # A masked store is slow. What this one writes past its run, the next run overwrites.
+                builder.write(each.lanes.place(self._packed, row * self._block_depth + k), each.value(left))
         return Place(self._packed, 0), (self._block_depth, 1)
 
 

@@ -83,3 +83,13 @@ def test_half_precision_probabilities_are_seen_through_their_casts():
         compiled(q, k, v.astype("f2"), bias), softmax(q @ k.swapaxes(1, 2) / 4 + bias) @ v.astype("f2"), "float16"
     )
     assert compiled.schedules == ["attention"]
+
+
+@pytest.mark.parametrize(("instead", "streams"), [(0.0, True), (0.5, False)])
+def test_a_guard_against_nan_gives_zeros_for_masked_rows(instead, streams):
+    q, k, v, bias = operands(20, 130)
+    bias[3], bias[4, :120], bias[5, 7], bias[6, 129] = -np.inf, -np.inf, np.nan, np.inf
+    compiled = build(SCORES + f"p = R.nn.softmax(scores)\nreturn R.where(R.isnan(p), R.const({instead}), p) @ v", TYPES)
+    with np.errstate(invalid="ignore"):
+        assert_close(compiled(q, k, v, bias), np.nan_to_num(softmax(q @ k.swapaxes(1, 2) / 4 + bias), nan=instead) @ v)
+    assert (compiled.schedules == ["attention"]) is streams
