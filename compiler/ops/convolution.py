@@ -5,6 +5,7 @@ Inside a sum the letter G is the group, and C a channel within its group.
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from compiler.errors import UserError
 from compiler.ir.dtypes import DType
@@ -20,6 +21,7 @@ from compiler.ops.windows import (
     Named,
     Numbers,
     Window,
+    Windows,
     check_layout,
     laid_out,
     named,
@@ -42,6 +44,97 @@ def _channels_agree(sizes: Named, kernel: Named, groups: int, whole: str) -> tup
     return require(same(sizes["C"], inputs), mismatch, hint) + require(same(kernel[whole] % groups, 0), uneven, hint)
 
 
+@dataclass(frozen=True)
+class Layouts:
+    data: str
+    kernel: str
+    result: str
+
+    def sizes(self, data: Tensor, weight: Tensor, space: str) -> tuple[Named, Named]:
+        check_layout("out_layout", self.result, "NC" + space)
+        return (
+            named_sizes(data, "data_layout", self.data, "NC" + space),
+            named_sizes(weight, "kernel_layout", self.kernel, "OI" + space),
+        )
+
+
+def convolve(
+    data: Tensor, weight: Tensor, sliding: Windows, groups: int, layouts: Layouts, out_dtype: DType | None
+) -> Tensor:
+    space = "".join(sliding)
+    sizes, kernel = layouts.sizes(data, weight, space)
+    dtype, wide = product_dtypes(data, weight, out_dtype)
+    checks = _channels_agree(sizes, kernel, groups, whole="O")
+    checks += tuple(check for letter in space for check in sliding[letter].must_fit(sizes[letter]))
+    result = sizes | {letter: sliding[letter].steps(sizes[letter]) for letter in space} | {"C": kernel["O"]}
+    grouped, depth = layouts.result.replace("C", "GC"), layouts.data.replace("N", "")
+    inputs, outputs = kernel["I"], kernel["O"] // groups
+
+    def term(i: Indices, k: Indices) -> Expr:
+        at, tap = named(grouped, i), named(depth, k)
+        source = {letter: sliding[letter].position(at[letter], tap[letter]) for letter in space}
+        source |= {"N": at["N"], "C": at["G"] * inputs + tap["C"]}
+        gain = weight[laid_out(layouts.kernel, tap | {"O": at["G"] * outputs + at["C"], "I": tap["C"]})]
+        return cast(padded_load(data, laid_out(layouts.data, source), 0), wide) * cast(gain, wide)
+
+    shape = laid_out(grouped, result | {"G": groups, "C": outputs})
+    sums = accumulate("sum", shape, laid_out(depth, kernel | {"C": inputs}), term, checks)
+    return astype(reshape_exactly(sums, laid_out(layouts.result, result)), dtype)
+
+
+def convolve_transposed(
+    data: Tensor, weight: Tensor, sliding: Windows, groups: int, layouts: Layouts, out_dtype: DType | None
+) -> Tensor:
+    """The windows slide over the result. Negative padding lengthens that."""
+    space, layout = "".join(sliding), layouts.result
+    sizes, kernel = layouts.sizes(data, weight, space)
+    dtype, wide = product_dtypes(data, weight, out_dtype)
+    checks = _channels_agree(sizes, kernel, groups, whole="I")
+    result = sizes | {letter: sliding[letter].covered(sizes[letter]) for letter in space} | {"C": kernel["O"] * groups}
+    # The results whose positions are equal modulo the stride are a phase, and each phase is a plain convolution.
+    # A small letter numbers the phases of an axis, and its capital the positions within one.
+    grouped, depth = space.lower() + layout.replace("C", "GC"), layouts.data.replace("N", "")
+    inputs, outputs = kernel["I"] // groups, kernel["O"]
+    extents, taps = result | {"G": groups, "C": outputs}, kernel | {"C": inputs}
+    for letter, window in sliding.items():
+        extents |= {letter.lower(): window.stride, letter: ceil_div(result[letter], window.stride)}
+        taps[letter] = ceil_div(window.taps, window.stride // math.gcd(window.stride, window.dilation))
+
+    def term(i: Indices, k: Indices) -> Expr:
+        at, turn, reaches = named(grouped, i), named(depth, k), TRUE
+        source = {"N": at["N"], "C": at["G"] * inputs + turn["C"]}
+        tap = {"I": source["C"], "O": at["C"]}
+        for letter, window in sliding.items():
+            tap[letter], shift, exists = _tap_of_phase(window, at[letter.lower()], turn[letter])
+            source[letter] = at[letter] + shift
+            reaches &= exists
+        factors = padded_load(data, laid_out(layouts.data, source), 0), weight[laid_out(layouts.kernel, tap)]
+        left, right = (cast(select(reaches, factor, 0), wide) for factor in factors)
+        return left * right
+
+    def interleaved(i: Indices) -> Expr:
+        at = named(layout, i)
+        at["G"], at["C"] = at["C"] // (outputs or 1), at["C"] % (outputs or 1)
+        for letter, window in sliding.items():
+            at[letter], at[letter.lower()] = at[letter] // window.stride, at[letter] % window.stride
+        return phases[laid_out(grouped, at)]
+
+    phases = accumulate("sum", laid_out(grouped, extents), laid_out(depth, taps), term, checks)
+    return astype(compute(laid_out(layout, result), interleaved), dtype)
+
+
+def _tap_of_phase(window: Window, phase: Index, turn: Index) -> tuple[Index, Index, Expr]:
+    """The `turn`-th tap that lands on a phase, how far from the result's place it reads, and whether there is one.
+
+    A tap lands there if `tap * dilation` and `phase + before` are equal modulo the stride.
+    """
+    shared = math.gcd(window.stride, window.dilation)
+    period, pace, target = window.stride // shared, window.dilation // shared, phase + window.before
+    first = target // shared * pow(pace, -1, period) % period
+    tap, shift = first + turn * period, (target - first * window.dilation) // window.stride - turn * pace
+    return tap, shift, same(target % shared, 0) & below(tap, window.taps)
+
+
 def _convolution_op(rank: int) -> Callable[..., Tensor]:
     space = spatial_letters(rank)
 
@@ -58,27 +151,9 @@ def _convolution_op(rank: int) -> Callable[..., Tensor]:
         out_layout: str | None = None,
         out_dtype: DType | None = None,
     ) -> Tensor:
-        sizes = named_sizes(data, "data_layout", data_layout, "NC" + space)
-        kernel = named_sizes(weight, "kernel_layout", kernel_layout, "OI" + space)
-        layout = check_layout("out_layout", out_layout or data_layout, "NC" + space)
-        dtype, wide = product_dtypes(data, weight, out_dtype)
-        sliding = windows(laid_out(space, kernel), strides, padding, dilation)
-        checks = _channels_agree(sizes, kernel, groups, whole="O")
-        checks += tuple(check for letter in space for check in sliding[letter].must_fit(sizes[letter]))
-        result = sizes | {letter: sliding[letter].steps(sizes[letter]) for letter in space} | {"C": kernel["O"]}
-        grouped, depth = layout.replace("C", "GC"), data_layout.replace("N", "")
-        inputs, outputs = kernel["I"], kernel["O"] // groups
-
-        def term(i: Indices, k: Indices) -> Expr:
-            at, tap = named(grouped, i), named(depth, k)
-            source = {letter: sliding[letter].position(at[letter], tap[letter]) for letter in space}
-            source |= {"N": at["N"], "C": at["G"] * inputs + tap["C"]}
-            gain = weight[laid_out(kernel_layout, tap | {"O": at["G"] * outputs + at["C"], "I": tap["C"]})]
-            return cast(padded_load(data, laid_out(data_layout, source), 0), wide) * cast(gain, wide)
-
-        shape = laid_out(grouped, result | {"G": groups, "C": outputs})
-        sums = accumulate("sum", shape, laid_out(depth, kernel | {"C": inputs}), term, checks)
-        return astype(reshape_exactly(sums, laid_out(layout, result)), dtype)
+        layouts = Layouts(data_layout, kernel_layout, out_layout or data_layout)
+        sliding = windows(laid_out(space, layouts.sizes(data, weight, space)[1]), strides, padding, dilation)
+        return convolve(data, weight, sliding, groups, layouts, out_dtype)
 
     return convolution
 
@@ -100,59 +175,13 @@ def _transposed_op(rank: int) -> Callable[..., Tensor]:
         out_layout: str | None = None,
         out_dtype: DType | None = None,
     ) -> Tensor:
-        sizes = named_sizes(data, "data_layout", data_layout, "NC" + space)
-        kernel = named_sizes(weight, "kernel_layout", kernel_layout, "IO" + space)
-        layout = check_layout("out_layout", out_layout or data_layout, "NC" + space)
-        dtype, wide = product_dtypes(data, weight, out_dtype)
-        sliding = windows(laid_out(space, kernel), strides, padding, dilation)
-        checks = _channels_agree(sizes, kernel, groups, whole="I")
-        result = sizes | {"C": kernel["O"] * groups}
+        layouts = Layouts(data_layout, kernel_layout, out_layout or data_layout)
+        sliding = windows(laid_out(space, layouts.sizes(data, weight, space)[1]), strides, padding, dilation)
         for letter, extra in zip(space, per_axis("output_padding", output_padding, rank, least=0), strict=True):
-            result[letter] = sliding[letter].covered(sizes[letter]) + extra
-        # The results whose positions are equal modulo the stride are a phase, and each phase is a plain convolution.
-        # A small letter numbers the phases of an axis, and its capital the positions within one.
-        grouped, depth = space.lower() + layout.replace("C", "GC"), data_layout.replace("N", "")
-        inputs, outputs = kernel["I"] // groups, kernel["O"]
-        extents, taps = result | {"G": groups, "C": outputs}, kernel | {"C": inputs}
-        for letter, window in sliding.items():
-            extents |= {letter.lower(): window.stride, letter: ceil_div(result[letter], window.stride)}
-            taps[letter] = ceil_div(window.taps, window.stride // math.gcd(window.stride, window.dilation))
-
-        def term(i: Indices, k: Indices) -> Expr:
-            at, turn, reaches = named(grouped, i), named(depth, k), TRUE
-            source = {"N": at["N"], "C": at["G"] * inputs + turn["C"]}
-            tap = {"I": source["C"], "O": at["C"]}
-            for letter, window in sliding.items():
-                tap[letter], shift, exists = _tap_of_phase(window, at[letter.lower()], turn[letter])
-                source[letter] = at[letter] + shift
-                reaches &= exists
-            factors = padded_load(data, laid_out(data_layout, source), 0), weight[laid_out(kernel_layout, tap)]
-            left, right = (cast(select(reaches, factor, 0), wide) for factor in factors)
-            return left * right
-
-        def interleaved(i: Indices) -> Expr:
-            at = named(layout, i)
-            at["G"], at["C"] = at["C"] // (outputs or 1), at["C"] % (outputs or 1)
-            for letter, window in sliding.items():
-                at[letter], at[letter.lower()] = at[letter] // window.stride, at[letter] % window.stride
-            return phases[laid_out(grouped, at)]
-
-        phases = accumulate("sum", laid_out(grouped, extents), laid_out(depth, taps), term, checks)
-        return astype(compute(laid_out(layout, result), interleaved), dtype)
+            sliding[letter] = replace(sliding[letter], after=sliding[letter].after - extra)
+        return convolve_transposed(data, weight, sliding, groups, layouts, out_dtype)
 
     return transposed
-
-
-def _tap_of_phase(window: Window, phase: Index, turn: Index) -> tuple[Index, Index, Expr]:
-    """The `turn`-th tap that lands on a phase, how far from the result's place it reads, and whether there is one.
-
-    A tap lands there if `tap * dilation` and `phase + before` are equal modulo the stride.
-    """
-    shared = math.gcd(window.stride, window.dilation)
-    period, pace, target = window.stride // shared, window.dilation // shared, phase + window.before
-    first = target // shared * pow(pace, -1, period) % period
-    tap, shift = first + turn * period, (target - first * window.dilation) // window.stride - turn * pace
-    return tap, shift, same(target % shared, 0) & below(tap, window.taps)
 
 
 conv1d, conv2d, conv3d = map(_convolution_op, (1, 2, 3))

@@ -10,10 +10,12 @@ from compiler.ops.layout import permute_dims
 from compiler.ops.operands import number_dtype
 from compiler.ops.registry import op
 from compiler.ops.statistics import addends
-from compiler.ops.tensor import Indices, Tensor, accumulate, compute
+from compiler.ops.tensor import Check, Indices, Tensor, accumulate, compute
 from compiler.ops.windows import (
+    Named,
     Numbers,
     Window,
+    Windows,
     check_layout,
     laid_out,
     named,
@@ -23,6 +25,54 @@ from compiler.ops.windows import (
     spatial_letters,
     windows,
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Pooling:
+    sliding: Windows
+    ceil_mode: bool
+    layout: str
+    out_layout: str
+
+    def _sizes(self, x: Tensor) -> Named:
+        letters = "NC" + "".join(self.sliding)
+        check_layout("out_layout", self.out_layout, letters)
+        return named_sizes(x, "layout", self.layout, letters)
+
+    def source(self, i: Indices, k: Indices) -> Indices:
+        """Where tap `k` of the window for result `i` lies, which may be in the padding."""
+        at = named(self.out_layout, i)
+        for (letter, window), tap in zip(self.sliding.items(), k, strict=True):
+            at[letter] = window.position(at[letter], tap)
+        return laid_out(self.layout, at)
+
+    def reduced(self, reducer: str, x: Tensor, element: Callable[[Indices], Expr]) -> Tensor:
+        """The sum, maximum and so on of `element`, over the places in `x` that each window covers."""
+        sizes, checks = self._sizes(x), list[Check]()
+        for letter, window in self.sliding.items():
+            reaching = _overhanging(window) if self.ceil_mode else window
+            checks += reaching.must_fit(sizes[letter])
+            sizes[letter] = reaching.steps(sizes[letter])
+        shape, taps = laid_out(self.out_layout, sizes), [window.taps for window in self.sliding.values()]
+        return accumulate(reducer, shape, taps, lambda i, k: element(self.source(i, k)), checks)
+
+    def sums(self, x: Tensor) -> Tensor:
+        return self.reduced("sum", x, lambda place: widen(padded_load(x, place, 0)))
+
+    def maxima(self, x: Tensor) -> Tensor:
+        dtype = number_dtype(x)
+        return astype(self.reduced("max", x, lambda place: widen(padded_load(x, place, dtype.lowest))), dtype)
+
+    def means(self, x: Tensor, with_padding: bool) -> Tensor:
+        dtype, sizes = number_dtype(x), self._sizes(x)
+
+        def count(i: Indices) -> Index:
+            at = named(self.out_layout, i)
+            return product(
+                _taps_inside(self.sliding[each], at[each], sizes[each], with_padding) for each in self.sliding
+            )
+
+        return astype(_means(self.sums(addends(x)), count), dtype)
 
 
 def _pool_op(kind: str, rank: int) -> Callable[..., Tensor]:
@@ -40,36 +90,16 @@ def _pool_op(kind: str, rank: int) -> Callable[..., Tensor]:
         layout: str = "NC" + space,
         out_layout: str | None = None,
     ) -> Tensor:
-        dtype = number_dtype(data)
-        sizes = named_sizes(data, "layout", layout, "NC" + space)
-        order = check_layout("out_layout", out_layout or layout, "NC" + space)
-        taps = per_axis("pool_size", pool_size, rank, least=1)
-        sliding = windows(taps, strides, padding, dilation)
-        reaching = {letter: _overhanging(window) if ceil_mode else window for letter, window in sliding.items()}
-        checks = [check for letter in space for check in reaching[letter].must_fit(sizes[letter])]
-        shape = laid_out(order, sizes | {letter: reaching[letter].steps(sizes[letter]) for letter in space})
-
-        def element(x: Tensor, i: Indices, k: Indices, outside: float) -> Expr:
-            at, tap = named(order, i), named(space, k)
-            source = at | {letter: sliding[letter].position(at[letter], tap[letter]) for letter in space}
-            return widen(padded_load(x, laid_out(layout, source), outside))
-
-        def count(i: Indices) -> Index:
-            at = named(order, i)
-            return product(_taps_inside(sliding[each], at[each], sizes[each], count_include_pad) for each in space)
-
-        if kind == "max":
-            return astype(accumulate("max", shape, taps, lambda i, k: element(data, i, k, dtype.lowest), checks), dtype)
-        sums = accumulate("sum", shape, taps, lambda i, k: element(addends(data), i, k, 0), checks)
-        return astype(_means(sums, count), dtype)
+        sliding = windows(per_axis("pool_size", pool_size, rank, least=1), strides, padding, dilation)
+        pooling = Pooling(sliding, ceil_mode, layout, out_layout or layout)
+        return pooling.maxima(data) if kind == "max" else pooling.means(data, count_include_pad)
 
     return pool
 
 
 def _overhanging(window: Window) -> Window:
     """With the padding that lets a last, partial window count, unless that would start in the padding."""
-    assert isinstance(window.span, int)
-    after = max(window.after - 1, min(window.after + window.stride - 1, window.span - 1))
+    after = maximum(window.after - 1, minimum(window.after + window.stride - 1, window.span - 1))
     return dataclasses.replace(window, after=after)
 
 

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from compiler.errors import UserError
-from compiler.ir.index import Index, maximum, minimum
+from compiler.ir.index import Index, maximum, minimum, nonnegative
 from compiler.ir.scalar import Expr, at_most
 from compiler.ir.shapes import Shape, shape_text
 from compiler.ops.layout import flatten
@@ -83,7 +83,7 @@ def pad(data: Tensor, pad_width: Shape, pad_mode: PadMode = "constant", pad_valu
         if pad_mode == "constant":
             return padded_load(data, shifted, number(pad_value or 0, data.dtype))
         places = zip(shifted, sides, strict=True)
-        return data[tuple(_folded(pad_mode, at, size) if any(widths) else at for at, (size, *widths) in places)]
+        return data[tuple(_folded(pad_mode, at, *side) for at, side in places)]
 
     return compute([size + before + after for size, before, after in sides], element, checks)
 
@@ -91,14 +91,18 @@ def pad(data: Tensor, pad_width: Shape, pad_mode: PadMode = "constant", pad_valu
 def _can_pad(mode: PadMode, size: Index, width: Index) -> tuple[Check, ...]:
     if mode == "constant":
         return ()
-    fits = at_most(width, 0) | at_most(width + 1 if mode == "reflect" else 1, size)
+    fits = at_most(width, 0) | at_most(1, size)
     return require(fits, f"an axis of size {size} is too short for {mode} padding of {width}", "pad with a constant")
 
 
-def _folded(mode: PadMode, index: Index, size: Index) -> Index:
+def _folded(mode: PadMode, index: Index, size: Index, before: Index, after: Index) -> Index:
     """The element that stands at an index outside the axis."""
+    if before == after == 0:
+        return index
     if mode == "circular":
         return index % size
     if mode == "reflect":
+        if not (nonnegative(size - 1 - before) and nonnegative(size - 1 - after)):
+            index %= maximum(2 * (size - 1), 1)  # a reflection may itself be reflected
         index = minimum(maximum(index, -index), 2 * (size - 1) - index)
     return minimum(maximum(index, 0), size - 1)

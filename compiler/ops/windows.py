@@ -59,8 +59,8 @@ class Window:
     taps: Index
     stride: int
     dilation: int
-    before: int
-    after: int
+    before: Index
+    after: Index
 
     @property
     def span(self) -> Index:
@@ -85,6 +85,10 @@ class Window:
         )
 
 
+Windows: TypeAlias = dict[str, Window]
+"""One for each spatial letter."""
+
+
 def per_axis(name: str, values: Numbers, rank: int, least: int) -> Numbers:
     """One value for each spatial axis. A single one stands for all."""
     if len(values) not in (1, rank):
@@ -94,8 +98,8 @@ def per_axis(name: str, values: Numbers, rank: int, least: int) -> Numbers:
     return values * (rank // len(values))
 
 
-def windows(taps: Sequence[Index], strides: Numbers, padding: Numbers, dilation: Numbers) -> dict[str, Window]:
-    """A window for each spatial letter. Uneven padding lists all the starts, and then all the ends."""
+def windows(taps: Sequence[Index], strides: Numbers, padding: Numbers, dilation: Numbers) -> Windows:
+    """Uneven padding lists all the starts, and then all the ends."""
     rank = len(taps)
     if len(padding) not in (1, rank, 2 * rank):
         raise UserError(f"padding has {len(padding)} values", f"give {rank}, or {2 * rank} with the starts first")

@@ -28,7 +28,6 @@ FAULTS = {
     "R.nn.instance_norm(x, v, v, 1, [1, 2])": "the channel axis 1 is among the axes",
     "R.nn.batch_norm(x, v, v, v, v, axis=2)": "the mean must have shape (5,), not (6,)",
     "R.nn.pad(m, [1, 1])": "pad_width has 2 values",
-    "R.nn.pad(m, [3, 0, 0, 0], 'reflect')": "too short for reflect padding of 3",
     "R.nn.pad(i, [1, 0, 0, 0], pad_value=float('inf'))": "int64 cannot hold inf",
     "R.nn.pixel_shuffle(x, 2)": "6 channels do not divide into squares",
     "R.image.resize2d(x, 3, method='area')": "method must be 'nearest_neighbor' or 'linear' or 'cubic'",

@@ -109,10 +109,8 @@ def test_repeating_and_padding():
 
 
 def test_repeating_and_padding_any_size():
-    runs = [{"x": random(2, 8, *sizes), "v": random(n)} for *sizes, n in [(3, 3, 1), (5, 23, 7)]]
-    compiled = agree(repetitions, *runs, symbolic={"x": (2, 8, "h", "w"), "v": ("n",)})
-    with pytest.raises(ValueError, match="too short for reflect padding of 2"):
-        compiled(random(2, 8, 2, 3), random(1))
+    runs = [{"x": random(2, 8, *sizes), "v": random(n)} for *sizes, n in [(3, 3, 1), (5, 23, 7), (2, 1, 2)]]
+    agree(repetitions, *runs, symbolic={"x": (2, 8, "h", "w"), "v": ("n",)})
 
 
 @pytest.mark.parametrize("dim", [1, 3])

@@ -13,7 +13,7 @@ from compiler.ir.index import Index, product
 from compiler.ir.scalar import TRUE, Expr, at_most, cast, checked, equal, index_value, select
 from compiler.ir.shapes import Shape, shape_text
 from compiler.ops import creation, layout, repetition
-from compiler.ops.operands import dimension
+from compiler.ops.operands import dimension, dimensions
 from compiler.ops.tensor import Indices, Tensor, compute
 
 
@@ -35,6 +35,8 @@ def flags_of_axes(node: Node, axes: Listed, rank: int) -> list[Expr]:
 
 def places_of_axes(node: Node, axes: Listed, rank: int) -> list[Expr]:
     """The distinct dimensions that the axes name."""
+    if (known := node.integers(axes)) is not None:
+        return list(map(index_value, dimensions(known, rank)))
     given = [cast(each, DType.INT64) for each in node.elements(axes)]
     places = [select(axis < 0, axis + rank, axis) for axis in given]
     are_valid = TRUE
@@ -43,6 +45,14 @@ def places_of_axes(node: Node, axes: Listed, rank: int) -> list[Expr]:
             Expr.__and__, (~equal(place, other) for other in places[:position]), (place >= 0) & (place < rank)
         )
     return [checked(place, are_valid, f"{node.location}: an axis is repeated or out of range") for place in places]
+
+
+def by_dimension(node: Node, places: Sequence[Expr], values: Sequence[Expr], defaults: Sequence[Expr]) -> list[Expr]:
+    """For each dimension, the value that is listed with it, or else its default."""
+    found = list(defaults)
+    for place, value in zip(places, values, strict=True):
+        found = [select(node.fold(equal(place, dim)), value, other) for dim, other in enumerate(found)]
+    return found
 
 
 def without(node: Node, shape: Shape, dropped: Sequence[Expr], count: int) -> Shape:

@@ -1,0 +1,112 @@
+"""Softmax and the norms. Nothing is computed in less than float32, whatever `stash_type` allows."""
+
+from collections.abc import Callable
+
+from onnx import TensorProto
+
+from compiler.errors import UserError
+from compiler.frontend.onnx.broadcasting import stretch
+from compiler.frontend.onnx.dtypes import dtype_of
+from compiler.frontend.onnx.node import Node
+from compiler.frontend.onnx.registry import converts
+from compiler.ir.arithmetic import rsqrt
+from compiler.ir.dtypes import DType
+from compiler.ir.index import product
+from compiler.ir.scalar import cast, widen
+from compiler.ops import normalization
+from compiler.ops.elementwise import astype
+from compiler.ops.layout import along, reshape_exactly
+from compiler.ops.operands import dimension
+from compiler.ops.statistics import centred, mean_square, wide_mean
+from compiler.ops.tensor import Tensor, pointwise
+
+_ALONG_ROWS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "Softmax": normalization.softmax,
+    "LogSoftmax": normalization.log_softmax,
+}
+
+
+@converts(*_ALONG_ROWS, since=13)
+def _softmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
+    return _ALONG_ROWS[node.op_type](x, axis)
+
+
+@converts(*_ALONG_ROWS)
+def _softmax_of_matrix(node: Node, x: Tensor, *, axis: int = 1) -> Tensor:
+    # Up to opset 12, a row is all the axes from `axis` on.
+    if (dim := dimension(axis, len(x.shape))) == len(x.shape) - 1:
+        return _softmax(node, x)
+    return reshape_exactly(_softmax(node, reshape_exactly(x, (*x.shape[:dim], product(x.shape[dim:])))), x.shape)
+
+
+def _stashed(x: Tensor, stash_type: int) -> Tensor:
+    if not (stash := dtype_of(stash_type)).is_float:
+        raise UserError(f"stash_type is {stash}", "it must be a float type")
+    return astype(x, stash) if stash is DType.FLOAT64 else x
+
+
+def _axes_from(axis: int, x: Tensor) -> tuple[int, ...]:
+    return tuple(range(dimension(axis, len(x.shape)), len(x.shape)))
+
+
+def scaled_and_shifted(unit: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    """The last step of a norm, rounded once to the type of `scale`. The parameters broadcast to the data."""
+    unit = astype(unit, wide := scale.dtype.wide)
+    unit = pointwise(lambda value, gain: value * cast(gain, wide), unit, stretch(scale, unit.shape))
+    if bias is not None:
+        unit = pointwise(lambda value, offset: value + cast(offset, wide), unit, stretch(bias, unit.shape))
+    return astype(unit, scale.dtype)
+
+
+@converts("LayerNormalization")
+def _layer_norm(
+    node: Node,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = TensorProto.FLOAT,
+) -> tuple[Tensor, ...]:
+    x, dims = _stashed(x, stash_type), _axes_from(axis, x)
+    deviations = centred(x, dims)
+    gain = pointwise(lambda power: rsqrt(power + epsilon), mean_square(deviations, dims, keepdims=True))
+    statistics = (astype(each, dtype_of(stash_type)) for each in (wide_mean(x, dims, keepdims=True), gain))
+    return scaled_and_shifted(normalization.unit_power(deviations, dims, epsilon), scale, bias), *statistics
+
+
+@converts("RMSNormalization")
+def _rms_norm(
+    node: Node, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = TensorProto.FLOAT
+) -> Tensor:
+    unit = normalization.unit_power(_stashed(x, stash_type), _axes_from(axis, x), epsilon)
+    return scaled_and_shifted(unit, scale, None)
+
+
+@converts("BatchNormalization")
+def _batch_norm(
+    node: Node,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> tuple[Tensor, ...]:
+    """Training mode needs opset 14."""
+    data = reshape_exactly(x, (x.size, 1)) if len(x.shape) == 1 else x
+    if training_mode:
+        y, *running = normalization.batch_norm(data, scale, bias, mean, variance, 1, epsilon, momentum=1 - momentum)
+        return reshape_exactly(y, x.shape), *running
+    # One factor and one offset for each channel, made of weights alone, so that the setup computes them.
+    channel, wide = (dimension(1, len(data.shape)),), x.dtype.wide
+    named = {"the scale": scale, "the bias": bias, "the mean": mean, "the variance": variance}
+    scale, bias, mean, variance = (astype(along(name, each, data, channel), wide) for name, each in named.items())
+    factor = pointwise(lambda gain, power: gain * rsqrt(power + epsilon), scale, variance)
+    offset = pointwise(lambda shift, centre, by: shift - centre * by, bias, mean, factor)
+    y = pointwise(lambda value, by, plus: cast(widen(value) * by + plus, x.dtype), data, factor, offset)
+    return (y if data is x else reshape_exactly(y, x.shape),)
