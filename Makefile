@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: demo serve test lint bench bench-compile bench-service bench-sharding lock
+.PHONY: demo serve test lint bench bench-compile bench-models bench-service bench-sharding lock
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,10 @@ lint: .venv/has-dev .venv/has-peers
 
 bench: .venv/has-peers
 	$(BIN)/python -m benchmarks.race $(ARGS)
+
+bench-models: .venv/has-peers .venv/has-rivals
+	$(BIN)/python -m benchmarks.race models $(ARGS)
+	$(BIN)/python -m benchmarks.model_compile
 
 bench-compile: .venv/has-base
 	$(BIN)/python -m benchmarks.compile_time $(ARGS)
@@ -45,7 +49,7 @@ lock: .venv/has-dev
 	$(PIP) --no-deps --editable .
 	@touch $@
 
-.venv/has-dev .venv/has-peers: .venv/has-%: requirements/%.txt | .venv/has-base
+.venv/has-dev .venv/has-peers .venv/has-rivals: .venv/has-%: requirements/%.txt | .venv/has-base
 	$(PIP) -r $<
 	@touch $@
 

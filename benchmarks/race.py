@@ -2,7 +2,7 @@
 
 Each engine runs in a process of its own, with the same number of threads. They take turns, round by round, so that a
 change in the machine's speed meets them all; the others are stopped meanwhile, so that no idle thread spins. Every
-result is checked against a float64 reference.
+result is checked against a reference: NumPy in float64 for a kernel, and for a model ONNX Runtime without its rewrites.
 """
 
 import multiprocessing
@@ -22,16 +22,17 @@ from rich.table import Table
 
 from api_schemas.targets import resolve_target
 from benchmarks.engines import ENGINES, PEERS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.models import MODELS, Model
+from benchmarks.workloads import WORKLOADS, Workload
 
 _ROUND_SECONDS = 0.25
-_TOLERANCE = 1e-4
-"""Of the largest error, relative to the largest value."""
+_ENTRANTS: dict[str, Workload | Model] = {**WORKLOADS, **MODELS}
+_GROUPS = {"kernels": list(WORKLOADS), "models": list(MODELS)}
 
 
 def _serve(connection: Connection, engine: str, workload: str, threads: int, target: str) -> None:
     """Answers "result" with the workload's result, and "time" with the median time of a round's calls."""
-    run = ENGINES[engine](WORKLOADS[workload], threads, target)
+    run = ENGINES[engine](_ENTRANTS[workload], threads, target)
     while True:
         if connection.recv() == "result":
             connection.send(run())
@@ -73,15 +74,15 @@ def _racer(*arguments: object) -> Iterator[_Racer]:
 
 def race(name: str, threads: int, rounds: int, target: str) -> dict[str, float]:
     """Each engine's median time for one call, in seconds."""
-    workload = WORKLOADS[name]
-    expected = workload.reference(**{key: array.astype(np.float64) for key, array in workload.arrays().items()})
+    workload = _ENTRANTS[name]
+    expected = workload.expected()
     with ExitStack() as stack:
         racers = {engine: stack.enter_context(_racer(engine, name, threads, target)) for engine in ENGINES}
         for engine, racer in racers.items():
             result = racer.ask("result")
             if (
                 result.shape != expected.shape
-                or not np.abs(result - expected).max() <= _TOLERANCE * np.abs(expected).max()
+                or not np.abs(result - expected).max() <= workload.tolerance * np.abs(expected).max()
             ):
                 raise SystemExit(f"{engine} gives a wrong result for {name}")
         times: dict[str, list[float]] = {engine: [] for engine in racers}
@@ -92,21 +93,22 @@ def race(name: str, threads: int, rounds: int, target: str) -> dict[str, float]:
 
 
 def main(
-    workloads: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(WORKLOADS)}.")] = None,
+    workloads: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join([*_GROUPS, *_ENTRANTS])}.")] = None,
     threads: int = 2,
     rounds: int = 9,
     target: str = "cpu",
 ) -> None:
-    if unknown := set(workloads or ()) - WORKLOADS.keys():
+    names = [name for given in workloads or ["kernels"] for name in _GROUPS.get(given, [given])]
+    if unknown := set(names) - _ENTRANTS.keys():
         raise typer.BadParameter(f"there is no workload {', '.join(sorted(unknown))}")
-    title = f"float32, {threads} threads, {resolve_target(target)}; a ratio above 1 means that Shardforge is faster"
+    title = f"{threads} threads, {resolve_target(target)}; a ratio above 1 means that Shardforge is faster"
     table = Table(
         "workload", *(f"{engine} (ms)" for engine in ENGINES), *(f"ratio to {peer}" for peer in PEERS), title=title
     )
-    for name in workloads or WORKLOADS:
+    for name in names:
         times = race(name, threads, rounds, target)
         ratios = (f"{times[peer] / times['Shardforge']:.2f}" for peer in PEERS)
-        table.add_row(WORKLOADS[name].title, *(f"{seconds * 1000:.3f}" for seconds in times.values()), *ratios)
+        table.add_row(_ENTRANTS[name].title, *(f"{seconds * 1000:.3f}" for seconds in times.values()), *ratios)
     Console(width=120).print(table)
 
 

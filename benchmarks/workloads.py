@@ -23,6 +23,8 @@ class Workload:
     reference: Callable[..., Array]
     weights: Shapes = field(default_factory=dict)
     """Constant for every engine, which may prepare them ahead of the timing."""
+    tolerance = 1e-4
+    """Of the largest error, relative to the largest value."""
 
     def arrays(self) -> dict[str, Array]:
         random = np.random.default_rng(0)
@@ -31,12 +33,32 @@ class Workload:
         }
         return arrays | {name: arrays[name] / np.float32(math.sqrt(shape[0])) for name, shape in self.weights.items()}
 
-    def tvmscript(self) -> str:
+    def arguments(self) -> dict[str, Array]:
+        return {name: array for name, array in self.arrays().items() if name in self.inputs}
+
+    def expected(self) -> Array:
+        return self.reference(**{name: array.astype(np.float64) for name, array in self.arrays().items()})
+
+    def module(self) -> tuple[str, dict[str, Array]]:
+        """The source, and the weights to bind."""
         params = ", ".join(
             f'{name}: R.Tensor({shape}, "float32")' for name, shape in {**self.inputs, **self.weights}.items()
         )
         attributes = f'R.func_attr({{"num_input": {len(self.inputs)}}})'
-        return f"@R.function\ndef main({params}):\n    {attributes}\n    return {self.relax}\n"
+        source = f"@R.function\ndef main({params}):\n    {attributes}\n    return {self.relax}\n"
+        return source, {name: array for name, array in self.arrays().items() if name in self.weights}
+
+    def onnx_model(self) -> bytes:
+        from onnx import TensorProto, helper, numpy_helper
+
+        graph = helper.make_graph(
+            [helper.make_node(op, inputs, [output], **attributes) for op, inputs, output, attributes in self.onnx],
+            "main",
+            [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in self.inputs.items()],
+            [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
+            [numpy_helper.from_array(array, name) for name, array in self.module()[1].items()],
+        )
+        return bytes(helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 23)]).SerializeToString())
 
 
 def _gelu(x: Array) -> Array:

@@ -69,7 +69,7 @@ class _Matcher:
         return all(self._readers[buffer] == own[buffer] for buffer in path)
 
     def _without_nan_guard(self, weight: Expr, path: list[Buffer]) -> Expr | None:
-        """`p`, if `weight` is `where(isnan(p), 0, p)`, which is how exporters give zeros for a row that is all masked."""
+        """`p`, if `weight` is `where(isnan(p), 0, p)`, as exporters give zeros for a row that is all masked."""
         seen: list[Buffer] = []
         match self._definition(weight, seen):
             case Select(condition=condition, if_true=instead, if_false=kept):
