@@ -1,6 +1,7 @@
 """What a client asks the service for, and what the service says about it."""
 
 import hashlib
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Literal, Self
 
@@ -9,17 +10,23 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_vali
 from api_schemas.diagnostics import Diagnostic
 from api_schemas.mesh import MeshConfig
 from api_schemas.options import CompileOptions
+from api_schemas.sources import BytesLike
 
 DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}$"
 
 Digest = Annotated[str, StringConstraints(pattern=DIGEST_PATTERN)]
+Location = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
 LabelKey = Annotated[str, StringConstraints(min_length=1, max_length=64, pattern=r"^[^=]+$")]
 ShortText = Annotated[str, StringConstraints(max_length=256)]
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 
-def digest_of(data: bytes) -> str:
-    return "sha256:" + hashlib.sha256(data).hexdigest()
+def digest_of(data: BytesLike | Iterable[BytesLike]) -> str:
+    """Of some bytes, given whole or in pieces."""
+    digest = hashlib.sha256()
+    for piece in [data] if isinstance(data, bytes | bytearray | memoryview) else data:
+        digest.update(piece)
+    return f"sha256:{digest.hexdigest()}"
 
 
 class ModuleSource(BaseModel):
@@ -29,6 +36,9 @@ class ModuleSource(BaseModel):
 
     text: str | None = None
     blob: Digest | None = None
+    files: dict[Location, Digest] = Field(
+        default={}, max_length=10_000, description="An ONNX model's external data: a location that it names -> a blob."
+    )
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
@@ -52,9 +62,15 @@ class BuildSpec(BaseModel):
     """All that decides an artifact's bytes, besides the compiler itself."""
 
     module: Digest
+    files: dict[str, Digest] = {}
     mesh: MeshConfig | None
     target: str
     options: CompileOptions
+
+    @property
+    def blobs(self) -> list[str]:
+        """The digests of the module and its files, each once."""
+        return list(dict.fromkeys([self.module, *self.files.values()]))
 
 
 class BlobInfo(BaseModel):
@@ -75,6 +91,7 @@ class Job(BaseModel):
     name: str | None
     labels: dict[str, str]
     module: Digest
+    files: dict[str, Digest] = Field(default={}, description="The module's external data.")
     mesh: MeshConfig | None
     target: str
     options: CompileOptions

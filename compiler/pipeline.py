@@ -71,7 +71,7 @@ def run_passes(source: Source, mesh: MeshConfig, target: str, options: CompileOp
     code = compile_to_object(llvm_ir, machine)
     yield llvm_ir
     yield (library := linking.link(code, machine, programs))
-    yield package(module, functions, library, weights.file, target)
+    yield package(module, functions, library, weights, target)
 
 
 def _parse(source: Source, mesh: MeshConfig, options: CompileOptions) -> Module:

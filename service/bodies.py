@@ -1,22 +1,37 @@
 """Reading request bodies: under a size limit, and as JSON or a form."""
 
+import asyncio
 import codecs
-from typing import Any
+import io
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from typing import Any, BinaryIO
 
 from fastapi import HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import ByteSize, ValidationError
 from pydantic_core import from_json
+from starlette.datastructures import FormData
 from starlette.types import Message
 
-from api_schemas.jobs import JobRequest, digest_of
+from api_schemas.jobs import JobRequest, ModuleSource, digest_of
+from api_schemas.sources import is_onnx
+from service.settings import ServiceSettings
 
+Enclosed = Mapping[str, BinaryIO]
+"""The module and the data files that are inside a request, by digest."""
+
+BLOB_REMEDY = "SHARDFORGE_MAX_BLOB_SIZE sets it"
+_REQUEST_REMEDY = "upload the module as a blob, or raise SHARDFORGE_MAX_REQUEST_SIZE"
+_MOST_FILES = 512
+_PIECE_BYTES = 1 << 20
 _JSON_FIELDS = ("mesh", "options", "labels")
 
 
 def limited(request: Request, most_bytes: int, remedy: str) -> Request:
     """The same request, whose body is refused with a 413 as soon as it is known to pass `most_bytes`."""
-    too_large = HTTPException(413, f"the body is over the limit of {ByteSize(most_bytes).human_readable()}; {remedy}")
+    too_large = _too_large(most_bytes, remedy)
     if int(request.headers.get("content-length", 0)) > most_bytes:
         raise too_large
     received = 0
@@ -32,38 +47,86 @@ def limited(request: Request, most_bytes: int, remedy: str) -> Request:
     return Request(request.scope, receive)
 
 
-async def read_job_request(request: Request, most_bytes: int) -> tuple[JobRequest, bytes | None]:
-    """The request, and the module's bytes if they came with it."""
-    request = limited(request, most_bytes, "upload the module as a blob, or raise SHARDFORGE_MAX_REQUEST_SIZE")
+@asynccontextmanager
+async def job_request(request: Request, settings: ServiceSettings) -> AsyncIterator[tuple[JobRequest, Enclosed]]:
+    """The request, and the blobs that came with it."""
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    most_bytes = settings.max_request_size
+    if media_type == "application/json":
+        with _validating():
+            job = JobRequest.model_validate_json(await limited(request, most_bytes, _REQUEST_REMEDY).body())
+        if job.module.text is None:
+            yield job, {}
+        else:
+            text = job.module.text.encode()
+            job.module = ModuleSource(blob=(digest := digest_of(text)), files=job.module.files)
+            yield job, {digest: io.BytesIO(text)}
+    elif media_type == "multipart/form-data":
+        # Files wait on disk, so a form can bring as large a model as a blob can.
+        request = limited(request, max(most_bytes, settings.max_blob_size), BLOB_REMEDY)
+        async with request.form(max_files=_MOST_FILES, max_fields=16, max_part_size=most_bytes) as form:
+            with _validating():
+                parsed = await _read_form(form, most_bytes)
+            yield parsed
+    else:
+        raise HTTPException(415, f"send application/json or multipart/form-data, not {media_type or 'an untyped body'}")
+
+
+async def contents(file: BinaryIO) -> AsyncIterator[bytes]:
+    file.seek(0)
+    while piece := file.read(_PIECE_BYTES):
+        yield piece
+
+
+@contextmanager
+def _validating() -> Iterator[None]:
     try:
-        if media_type == "application/json":
-            job = JobRequest.model_validate_json(await request.body())
-            return job, None if job.module.text is None else job.module.text.encode()
-        if media_type == "multipart/form-data":
-            return await _read_form(request, most_bytes)
+        yield
     except ValidationError as error:
         raise RequestValidationError(error.errors(include_input=False)) from None
-    raise HTTPException(415, f"send application/json or multipart/form-data, not {media_type or 'an untyped body'}")
 
 
-async def _read_form(request: Request, most_bytes: int) -> tuple[JobRequest, bytes | None]:
-    """Any field may come as a file. The module stays bytes, for the compiler to decode; its file name names the job."""
+async def _read_form(form: FormData, most_bytes: int) -> tuple[JobRequest, Enclosed]:
+    """Any field may come as a file. The module stays bytes, for the compiler to decode; its file name names the job.
+
+    Each part named `files` holds external data. Its file name is the location in the model, and never a path here.
+    """
     fields: dict[str, Any] = {}
-    source = file_name = None
-    async with request.form(max_files=16, max_fields=16, max_part_size=most_bytes) as form:
-        for name, part in form.multi_items():
-            if name in fields:
-                raise HTTPException(422, f"the form has two fields named {name!r}")
-            data = part.encode() if isinstance(part, str) else await part.read()
-            if name == "module":
-                source, file_name = data, None if isinstance(part, str) else part.filename
-                fields[name] = {"blob": digest_of(data)}
-            elif data:
-                fields[name] = _form_value(name, data)
-            elif not isinstance(part, str) and part.filename:  # a field that a browser left empty names no file
-                raise HTTPException(422, f"the file {part.filename!r}, sent as the form's field {name!r}, is empty")
-    return JobRequest.model_validate({"name": file_name and file_name[:256]} | fields), source
+    files: dict[str, str] = {}
+    enclosed: dict[str, BinaryIO] = {}
+    job_name = None
+
+    async def enclose(file: BinaryIO) -> str:
+        file.seek(0)
+        digest = await asyncio.to_thread(digest_of, iter(partial(file.read, _PIECE_BYTES), b""))
+        enclosed[digest] = file
+        return digest
+
+    for name, part in form.multi_items():
+        file, file_name = (io.BytesIO(part.encode()), None) if isinstance(part, str) else (part.file, part.filename)
+        if name in fields:
+            raise HTTPException(422, f"the form has two fields named {name!r}")
+        head, size = file.read(_PIECE_BYTES), file.seek(0, io.SEEK_END)
+        if size > most_bytes and name != "files" and not (name == "module" and is_onnx(head)):
+            raise _too_large(most_bytes, _REQUEST_REMEDY)
+        if name == "module":
+            fields[name], job_name = {"blob": await enclose(file), "files": files}, file_name and file_name[:256]
+        elif name == "files" and (size or file_name):
+            if not file_name or file_name in files:
+                raise HTTPException(422, "each of the form's fields named 'files' needs a file name of its own")
+            files[file_name] = await enclose(file)
+        elif size and file_name and name not in JobRequest.model_fields:
+            raise HTTPException(422, f"the form has no field {name!r}; send external data as: -F files=@{file_name}")
+        elif size:
+            file.seek(0)
+            fields[name] = _form_value(name, file.read())
+        elif file_name:  # a field that a browser left empty names no file
+            raise HTTPException(422, f"the file {file_name!r}, sent as the form's field {name!r}, is empty")
+    return JobRequest.model_validate({"name": job_name} | fields), enclosed
+
+
+def _too_large(most_bytes: int, remedy: str) -> HTTPException:
+    return HTTPException(413, f"the body is over the limit of {ByteSize(most_bytes).human_readable()}; {remedy}")
 
 
 def _form_value(name: str, data: bytes) -> Any:

@@ -1,17 +1,18 @@
 """A compiled module: one zip file, described by its manifest."""
 
-import hashlib
-import io
 import json
 import os
-import zipfile
-import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import pydantic
 
+from api_schemas.jobs import digest_of
 from api_schemas.manifest import FORMAT_VERSION, Manifest
+from shardforge.archive import DAMAGE, Archive
+from shardforge.mapping import pieces, release
 
 
 class ArtifactError(ValueError):
@@ -19,12 +20,17 @@ class ArtifactError(ValueError):
 
 
 class Artifact:
-    """`manifest` is `manifest.json` as a dict, `info` the same as a model, and `data` the whole file."""
+    """`manifest` is `manifest.json` as a dict, and `info` the same as a model."""
 
-    def __init__(self, data: bytes) -> None:
-        self.data = data
+    def __init__(self, data: bytes | BinaryIO) -> None:
+        with _unzipping("manifest.json"):
+            self._archive = Archive(bytes(data) if isinstance(data, bytearray | memoryview) else data)
+            if not self._archive.has_crc("manifest.json", manifest := self._archive.entry("manifest.json")):
+                raise ValueError("manifest.json does not match its checksum")
+        self._stamp = self._archive.stamp()
+        self._checked: dict[str, memoryview] = {}
         try:
-            self.manifest: dict[str, Any] = json.loads(self._unzip("manifest.json"))
+            self.manifest: dict[str, Any] = json.loads(bytes(manifest))
             is_newer = self.manifest["format_version"] > FORMAT_VERSION
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
             raise ArtifactError("this is no Shardforge artifact: its manifest.json has no format version") from None
@@ -43,17 +49,30 @@ class Artifact:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
-        return cls(Path(path).read_bytes())
+        """A large file is mapped, not read. It may then be deleted or replaced, but not written to."""
+        with Path(path).open("rb") as file:
+            return cls(file)
+
+    @property
+    def data(self) -> bytes:
+        """The whole file. If that is mapped, this is a copy."""
+        self.require_unchanged()
+        return bytes(self._archive.content)
+
+    @property
+    def size(self) -> int:
+        return len(self._archive.content)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """A file that is already there is replaced whole, or not at all."""
+        self.require_unchanged()
         target = Path(path).resolve()
         if target.exists() and not target.is_file():
-            target.write_bytes(self.data)
+            self._write(target)
             return
         unfinished = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
         try:
-            unfinished.write_bytes(self.data)
+            self._write(unfinished)
             unfinished.replace(target)
         except OSError as error:
             unfinished.unlink(missing_ok=True)
@@ -61,19 +80,56 @@ class Artifact:
 
     def read(self, name: str) -> bytes:
         """One of the files that the manifest lists, checked against its checksum."""
-        content = self._unzip(name)
-        if f"sha256:{hashlib.sha256(content).hexdigest()}" != self.info.files.get(name):
-            raise ArtifactError(f"the artifact is damaged: {name} does not match its checksum")
-        return content
+        return bytes(self.view(name))
 
-    def _unzip(self, name: str) -> bytes:
-        try:
-            with zipfile.ZipFile(io.BytesIO(self.data)) as archive:
-                return archive.read(name)
-        except KeyError:
-            raise ArtifactError(f"this is no whole Shardforge artifact: it has no {name}") from None
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
-            raise ArtifactError(f"this is no Shardforge artifact, or it is damaged: {error}") from None
+    def view(self, name: str) -> memoryview:
+        """Like `read`, but where the file lies in the artifact, with no copy."""
+        self.require_unchanged()
+        if name not in self._checked:
+            with _unzipping(name):
+                content = self._archive.entry(name)
+            if not self._has_checksum(name, content):
+                raise ArtifactError(f"the artifact is damaged: {name} does not match its checksum")
+            self._checked[name] = content
+        return self._checked[name]
+
+    def release(self) -> None:
+        """Take a mapped file's pages out of this process's memory. Those that are read again come back."""
+        release(self._archive.content)
+
+    def require_unchanged(self) -> None:
+        """Raises if a mapped file was overwritten in place: its views would give other bytes, or kill the process."""
+        if (stamp := self._archive.stamp()) is None or stamp == self._stamp:
+            return
+        # A file that was only touched, or written again with the same bytes, is as good as before.
+        checked = self._checked.copy()
+        if stamp.size != self.size or not checked or not all(map(self._has_checksum, checked, checked.values())):
+            raise ArtifactError(
+                "the artifact's file was overwritten while in use: open it again. "
+                "To replace a file that is in use, write a new one and rename it"
+            )
+        self._stamp = stamp
+        self.release()
+
+    def _has_checksum(self, name: str, content: memoryview) -> bool:
+        return digest_of(content) == self.info.files.get(name)
+
+    def _write(self, path: Path) -> None:
+        with path.open("wb") as file:
+            file.writelines(pieces(self._archive.content))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.data,)
 
     def __repr__(self) -> str:
         return f"<Artifact for {self.info.target}: {', '.join(self.info.functions)}>"
+
+
+@contextmanager
+def _unzipping(name: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyError:
+        raise ArtifactError(f"this is no whole Shardforge artifact: it has no {name}") from None
+    except DAMAGE as error:
+        raise ArtifactError(f"this is no Shardforge artifact, or it is damaged: {error}") from None

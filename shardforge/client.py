@@ -1,9 +1,10 @@
 """The client of a Shardforge service."""
 
+import io
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
@@ -14,14 +15,18 @@ from pydantic import BaseModel, ValidationError
 from api_schemas.diagnostics import CompileError, Diagnostic
 from api_schemas.jobs import Job, JobRequest, ModuleSource, digest_of
 from api_schemas.problems import Problem
+from api_schemas.sources import BytesLike, Source, is_onnx
 from shardforge.artifact import Artifact
 from shardforge.compilation import MeshLike, OptionsLike, SourceLike, resolve_request
+from shardforge.mapping import pieces
 
 _LARGEST_INLINE_MODULE = 1 << 20
-_UPLOAD_PIECE = 1 << 20
 _HOLD_SECONDS = 30
 _SHORTEST_ROUND_SECONDS = 0.1
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
+
+OnTransfer = Callable[[int, int], None]
+"""Takes the bytes that have been moved so far, and their total."""
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -90,13 +95,14 @@ class Client:
         *,
         name: str | None = None,
         labels: Mapping[str, str] | None = None,
+        on_transfer: OnTransfer | None = None,
     ) -> Job:
         """Start a job. Plain `cpu` is the best level of this machine, not of the server."""
         request = resolve_request(source, mesh, target, options)
         if name is None and isinstance(source, os.PathLike):
             name = Path(source).name
         body = JobRequest(
-            module=self._send_module(bytes(request.source.content)),
+            module=self._send_module(request.source, on_transfer),
             mesh=request.mesh,
             target=request.target,
             options=request.options,
@@ -138,14 +144,21 @@ class Client:
                     on_change(job := self._parse(Job, event))
         return self.wait(job)
 
-    def download(self, job: Job | str) -> Artifact:
+    def download(self, job: Job | str, on_transfer: OnTransfer | None = None) -> Artifact:
         """The artifact, checked against its digest. Raises CompileError if the job failed."""
         if not (isinstance(job, Job) and job.ended):
             job = self.job(job)
         if job.state == "failed":
             raise CompileError(job.diagnostics)
-        data = self._request("GET", f"{_path(job)}/artifact").content
-        expected = job.artifact or self.job(job).artifact
+        received = io.BytesIO()
+        with self._reaching(), self._http.stream("GET", f"{_path(job)}/artifact") as reply:
+            self._check(reply)
+            expected = job.artifact or self.job(job).artifact
+            for piece in reply.iter_bytes():
+                received.write(piece)
+                if on_transfer and expected:
+                    on_transfer(received.tell(), expected.size)
+        data = received.getvalue()
         if expected is None or digest_of(data) != expected.digest:
             raise ServiceError(f"the artifact of job {job.id} came damaged: it does not have its digest")
         return Artifact(data)
@@ -154,21 +167,33 @@ class Client:
         """The IR after one of the job's `stages`."""
         return self._request("GET", f"{_path(job)}/stages/{quote(stage, safe='')}").text
 
-    def _send_module(self, source: bytes) -> ModuleSource:
-        """Short text goes inside the request; all else is uploaded, unless the server has it."""
-        if len(source) <= _LARGEST_INLINE_MODULE:
-            try:
-                return ModuleSource(text=source.decode())
-            except UnicodeDecodeError:
-                pass
-        digest = digest_of(source)
+    def _send_module(self, source: Source, on_transfer: OnTransfer | None) -> ModuleSource:
+        """Short text goes inside the request; all else goes as blobs."""
+        if len(source.content) <= _LARGEST_INLINE_MODULE and not is_onnx(source.content):
+            with suppress(UnicodeDecodeError):
+                return ModuleSource(text=str(source.content, "utf-8"))
+        contents = [source.content, *source.files.values()]
+        module, *files = digests = [digest_of(pieces(content)) for content in contents]
+        self._upload(dict(zip(digests, contents, strict=True)), on_transfer)
+        return ModuleSource(blob=module, files=dict(zip(source.files, files, strict=True)))
+
+    def _upload(self, blobs: Mapping[str, BytesLike], on_transfer: OnTransfer | None) -> None:
+        """Send those that the server does not have."""
         with self._reaching():
-            stored = self._http.head(f"/v1/blobs/{digest}").is_success
-        if not stored:
-            # In pieces: given it whole, httpx copies all that is left after each write.
-            pieces = (source[start : start + _UPLOAD_PIECE] for start in range(0, len(source), _UPLOAD_PIECE))
-            self._request("PUT", f"/v1/blobs/{digest}", content=pieces, headers={"Content-Length": str(len(source))})
-        return ModuleSource(blob=digest)
+            needed = [digest for digest in blobs if not self._http.head(f"/v1/blobs/{digest}").is_success]
+        sent, total = 0, sum(len(blobs[digest]) for digest in needed)
+
+        def body(content: BytesLike) -> Iterator[bytes]:
+            nonlocal sent
+            for piece in pieces(content):
+                yield bytes(piece)
+                sent += len(piece)
+                if on_transfer:
+                    on_transfer(sent, total)
+
+        for digest in needed:
+            headers = {"Content-Length": str(len(blobs[digest]))}
+            self._request("PUT", f"/v1/blobs/{digest}", content=body(blobs[digest]), headers=headers)
 
     def _request(self, method: str, path: str, **options: Any) -> httpx.Response:
         with self._reaching():

@@ -17,6 +17,7 @@ from api_schemas.options import CompileOptions
 from api_schemas.sources import Source
 from api_schemas.targets import resolve_target
 from shardforge.artifact import Artifact
+from shardforge.model_files import read_source
 
 if TYPE_CHECKING:
     from compiler.pipeline import StageReport
@@ -37,19 +38,9 @@ class Request:
 
 
 def resolve_request(source: SourceLike, mesh: MeshLike, target: str, options: OptionsLike) -> Request:
-    """Read the file if `source` is a path, check the mesh and the options, and give the target its full name."""
-    if isinstance(source, Source):
-        content = bytes(source.content)
-    elif isinstance(source, os.PathLike):
-        content = Path(source).read_bytes()
-    elif isinstance(source, str):
-        content = source.encode(errors="surrogatepass")
-    elif isinstance(source, bytes | bytearray | memoryview):
-        content = bytes(source)
-    else:
-        raise TypeError(f"source must be TVMScript text, a pathlib.Path or bytes, not {type(source).__name__}")
+    """Read the files if `source` is a path, check the mesh and the options, and give the target its full name."""
     return Request(
-        Source(content),
+        _as_source(source),
         None if mesh is None else _validated(MeshConfig, mesh, "mesh"),
         resolve_target(target),
         _validated(CompileOptions, options or {}, "options"),
@@ -66,8 +57,8 @@ def compile(
 ) -> Artifact:
     """Compile a module, with no server. `observer` is told of each stage as it ends.
 
-    A `str` is the module's text; name a file with a `pathlib.Path`. Raises `CompileError` for a fault in the module,
-    the mesh, the target or the options.
+    A `str` is the module's text; name a file with a `pathlib.Path`, as an ONNX model with external data must be.
+    Raises `CompileError` for a fault in the module, the mesh, the target or the options.
     """
     request = resolve_request(source, mesh, target, options)
     found = importlib.util.find_spec("compiler")
@@ -79,6 +70,21 @@ def compile(
         request.source, mesh=request.mesh, target=request.target, options=request.options, observer=observer
     )
     return Artifact(data)
+
+
+def _as_source(source: SourceLike) -> Source:
+    match source:
+        case Source():
+            return source
+        case os.PathLike():
+            return read_source(Path(source))
+        case str():
+            return Source(source.encode(errors="surrogatepass"))
+        case bytes() | bytearray() | memoryview():
+            view = memoryview(source)
+            return Source(view.cast("B") if view.c_contiguous and view.nbytes else bytes(view))
+    hint = "; for an onnx.ModelProto, pass its SerializeToString()" if hasattr(source, "SerializeToString") else ""
+    raise TypeError(f"source must be TVMScript text, a pathlib.Path or bytes, not {type(source).__name__}{hint}")
 
 
 def _validated(model: type[_Model], value: object, what: str) -> _Model:

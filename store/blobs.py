@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 
 from redis.asyncio import Redis
 
-from api_schemas.jobs import BlobInfo, digest_of
+from api_schemas.jobs import BlobInfo
 from store import keys
 from store.errors import DamagedBlob, MissingBlob
 from store.scripts import script
@@ -75,14 +75,20 @@ class Blobs:
             offset = index * CHUNK_BYTES
             yield chunk[max(0, start - offset) : stop - offset]
 
+    async def read(self, digest: str, size: int) -> AsyncGenerator[bytes]:
+        """The whole blob, a chunk at a time. If it does not have its digest, DamagedBlob follows the last."""
+        hasher, count = hashlib.sha256(), 0
+        async for chunk in self.stream(digest, 0, size):
+            hasher.update(chunk)
+            count += len(chunk)
+            yield chunk
+        if (f"sha256:{hasher.hexdigest()}", count) != (digest, size):
+            raise DamagedBlob(f"the stored bytes of {digest} have another digest")
+
     async def get(self, digest: str) -> bytes:
-        """The whole blob, checked against its digest."""
         if (size := await self.size(digest)) is None:
             raise MissingBlob(digest)
-        data = b"".join([chunk async for chunk in self.stream(digest, 0, size)])
-        if digest_of(data) != digest:
-            raise DamagedBlob(f"the stored bytes of {digest} have another digest")
-        return data
+        return b"".join([chunk async for chunk in self.read(digest, size)])
 
     async def delete(self, digest: str) -> None:
         await self._redis.unlink(keys.blob(digest))

@@ -9,6 +9,7 @@ from api_schemas.jobs import BuildSpec
 def cache_key(spec: BuildSpec, compiler_fingerprint: str) -> str:
     parts = {
         "module": spec.module,
+        "files": spec.files,
         # As text, which keeps the order of the placements: their globs may overlap.
         "mesh": spec.mesh and spec.mesh.model_dump_json(),
         "target": spec.target,

@@ -39,14 +39,16 @@ return jobs
 """
 
 _SUBMIT = """
-local id, new_build, key, module, spec, compiler, about = unpack(ARGV)
+local id, new_build, key, spec, compiler, about = unpack(ARGV, 1, 6)
 if redis.call('EXISTS', JOB .. id) == 1 then return read_job(id) end
 
 local build = redis.call('GET', CACHE .. key)
 local found = build and redis.call('HMGET', BUILD .. build, 'state', 'artifact') or {}
 local cached = found[1] == 'succeeded' and redis.call('EXISTS', BLOB .. found[2]) == 1
 if not cached and not is_open(found[1]) then
-    if redis.call('EXISTS', BLOB .. module) == 0 then return false end
+    for i = 7, #ARGV do
+        if redis.call('EXISTS', BLOB .. ARGV[i]) == 0 then return ARGV[i] end
+    end
     build = new_build
     redis.call('HSET', BUILD .. build, 'state', 'queued', 'spec', spec, 'compiler', compiler, 'cache_key', key)
     redis.call('ZADD', OPEN_BUILDS, now(), build)
@@ -68,15 +70,15 @@ class Jobs:
     async def record(self, spec: BuildSpec, compiler: str, name: str | None, labels: Mapping[str, str]) -> Job:
         """Add a job, on the cached or open build of its spec if there is one, else on a new build.
 
-        Raises MissingBlob, and records nothing, if a build is needed and the module is not stored.
+        Raises MissingBlob, and records nothing, if a build is needed and the module or one of its files is not stored.
         """
         job_id, build_id = uuid.uuid4().hex, uuid.uuid4().hex
         about = json.dumps({"name": name, "labels": labels})
         reply = await self._submit(
-            args=[job_id, build_id, cache_key(spec, compiler), spec.module, spec.model_dump_json(), compiler, about]
+            args=[job_id, build_id, cache_key(spec, compiler), spec.model_dump_json(), compiler, about, *spec.blobs]
         )
-        if not reply:
-            raise MissingBlob(spec.module)
+        if isinstance(reply, bytes):
+            raise MissingBlob(reply.decode())
         return _parse_job(*reply)
 
     async def get(self, job_id: str) -> Job | None:

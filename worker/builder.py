@@ -9,10 +9,9 @@ from redis import RedisError
 from api_schemas.jobs import StageTiming
 from store.builds import Attempt
 from store.connection import Store
-from store.errors import DamagedBlob, MissingBlob
 from worker import failures
-from worker.messages import Outcome, StageEnded, Task
-from worker.sandbox import Sandbox
+from worker.messages import StageEnded
+from worker.sandbox import Result, Sandbox
 
 logger = logging.getLogger(__name__)
 
@@ -37,24 +36,18 @@ class Builder:
         started = time.monotonic()
         compiler = attempt.compiler
         if attempt.number > self._max_attempts:
-            outcome = Outcome(None, [failures.too_many_attempts(self._max_attempts)])
+            outcome = Result(None, [failures.too_many_attempts(self._max_attempts)])
         else:
             compiler = await self._sandbox.ready()
             outcome = await self._compile(attempt)
-        artifact = None if outcome.artifact is None else await self._store.blobs.put(outcome.artifact)
-        await self._store.builds.finish(attempt, compiler, artifact, outcome.diagnostics)
+        await self._store.builds.finish(attempt, compiler, outcome.artifact, outcome.diagnostics)
 
-        result = "succeeded" if artifact else f"failed ({outcome.diagnostics[0].message[:200]!r})"
+        result = "succeeded" if outcome.artifact else f"failed ({outcome.diagnostics[0].message[:200]!r})"
         logger.info("build %s %s in %.0f ms", build_id, result, 1000 * (time.monotonic() - started))
         if compiler != attempt.compiler:
             logger.warning("build %s is not cached: the API runs another version of the compiler", build_id)
 
-    async def _compile(self, attempt: Attempt) -> Outcome:
-        try:
-            source = await self._store.blobs.get(attempt.spec.module)
-        except (MissingBlob, DamagedBlob):
-            await self._store.blobs.delete(attempt.spec.module)
-            return Outcome(None, [failures.module_lost()])
+    async def _compile(self, attempt: Attempt) -> Result:
         stages: list[StageTiming] = []
 
         async def on_stage(stage: StageEnded) -> None:
@@ -62,4 +55,4 @@ class Builder:
             with suppress(RedisError):  # Redis may well be back by the time that the result is ready
                 await self._store.builds.progress(attempt, stages, stage.dump)
 
-        return await self._sandbox.compile(Task(source, attempt.spec), on_stage)
+        return await self._sandbox.compile(attempt.spec, self._store.blobs, on_stage)

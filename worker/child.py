@@ -4,6 +4,7 @@ It warms up once and then serves task after task, so no job waits for LLVM to st
 between modules; a child whose memory has grown, or that has met a bug, asks to be replaced.
 """
 
+import importlib
 import io
 import os
 import resource
@@ -14,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from api_schemas.diagnostics import CompileError, Diagnostic
-from api_schemas.jobs import StageTiming
+from api_schemas.jobs import BuildSpec, StageTiming
 from api_schemas.manifest import Manifest
 from api_schemas.problems import internal_error
 from api_schemas.sources import Source
@@ -32,39 +33,49 @@ def main(memory_bytes: int, dump_bytes: int) -> None:
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
-    def reply(message: Ready | StageEnded | Outcome) -> None:
+    def reply(message: Ready | StageEnded | Outcome, payload: bytes = b"") -> None:
         messages.send(replies, message)
+        replies.write(payload)
         replies.flush()
 
     def observe(report: StageReport) -> None:
         reply(StageEnded(StageTiming(name=report.name, seconds=report.seconds), _capped_dump(report, dump_bytes)))
 
+    def serve(task: Task) -> None:
+        artifact, diagnostics, is_spent = _compile(task.spec, _receive_source(task), observe, memory_bytes)
+        grown = _address_space() - len(artifact) - warm_size > memory_bytes * _SPENT_AT_SHARE_OF_MEMORY
+        reply(Outcome(len(artifact) or None, diagnostics, spent=is_spent or grown), artifact)
+
     warm_up()
+    importlib.import_module("compiler.frontend.onnx")  # which the pipeline leaves until a model comes
     ready = Ready(fingerprint())
     warm_size = _address_space()
     _limit_address_space(warm_size + memory_bytes)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     reply(ready)
     while isinstance(task := messages.receive(sys.stdin.buffer), Task):
-        outcome = _compile(task, observe, memory_bytes)
-        grown = _address_space() - warm_size > memory_bytes * _SPENT_AT_SHARE_OF_MEMORY
-        reply(Outcome(outcome.artifact, outcome.diagnostics, spent=outcome.spent or grown))
+        serve(task)
 
 
-def _compile(task: Task, observe: Callable[[StageReport], None], memory_bytes: int) -> Outcome:
-    spec = task.spec
+def _receive_source(task: Task) -> Source:
+    blobs = {digest: sys.stdin.buffer.read(size) for digest, size in task.sizes.items()}
+    return Source(blobs[task.spec.module], {name: blobs[digest] for name, digest in task.spec.files.items()})
+
+
+def _compile(
+    spec: BuildSpec, source: Source, observe: Callable[[StageReport], None], memory_bytes: int
+) -> tuple[bytes, list[Diagnostic], bool]:
+    """The artifact, which is empty if there is none; the diagnostics; and whether this process is spent."""
     try:
-        artifact = compile_module(
-            Source(task.source), mesh=spec.mesh, target=spec.target, options=spec.options, observer=observe
-        )
-        return Outcome(artifact, _warnings(artifact))
+        artifact = compile_module(source, mesh=spec.mesh, target=spec.target, options=spec.options, observer=observe)
+        return artifact, _warnings(artifact), False
     except CompileError as error:
-        return Outcome(None, error.diagnostics)
+        return b"", error.diagnostics, False
     except MemoryError:
-        return Outcome(None, [out_of_memory(memory_bytes)], spent=True)
+        return b"", [out_of_memory(memory_bytes)], True
     except Exception as error:
         traceback.print_exc()
-        return Outcome(None, [internal_error(error)], spent=True)
+        return b"", [internal_error(error)], True
 
 
 def _warnings(artifact: bytes) -> list[Diagnostic]:

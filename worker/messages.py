@@ -1,10 +1,12 @@
 """What a worker and its child say to each other: pickles, each after its length.
 
-The child says Ready once. Then, for each Task, it sends any number of StageEnded and one Outcome.
+The child says Ready once. Then, for each Task, it sends any number of StageEnded and one Outcome. Modules and
+artifacts may be gigabytes, so they follow their message as plain bytes, which the worker passes on piece by piece.
 """
 
 import asyncio
 import pickle
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import IO
 
@@ -12,6 +14,7 @@ from api_schemas.diagnostics import Diagnostic
 from api_schemas.jobs import BuildSpec, StageTiming
 
 _LENGTH_BYTES = 8
+_PIECE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,9 @@ class Ready:
 
 @dataclass(frozen=True)
 class Task:
-    source: bytes
     spec: BuildSpec
+    sizes: dict[str, int]
+    """Of the blobs that follow, by digest."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,8 @@ class StageEnded:
 
 @dataclass(frozen=True)
 class Outcome:
-    artifact: bytes | None
+    artifact_size: int | None
+    """Of the artifact that follows, if the compile succeeded."""
     diagnostics: list[Diagnostic]
     spent: bool = False
     """Whether the child should be replaced before the next task."""
@@ -58,3 +63,9 @@ async def receive_async(stream: asyncio.StreamReader) -> object:
         return pickle.loads(await stream.readexactly(length))
     except asyncio.IncompleteReadError:
         return None
+
+
+async def receive_pieces(stream: asyncio.StreamReader, size: int) -> AsyncIterator[bytes]:
+    """The plain bytes after a message. Raises IncompleteReadError if the stream ends first."""
+    for start in range(0, size, _PIECE_BYTES):
+        yield await stream.readexactly(min(_PIECE_BYTES, size - start))

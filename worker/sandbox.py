@@ -11,14 +11,26 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from api_schemas.diagnostics import Diagnostic
+from api_schemas.jobs import BlobInfo, BuildSpec
+from store.blobs import Blobs
+from store.errors import DamagedBlob, MissingBlob
 from store.tether import start_tethered
 from worker import failures, messages
 from worker.messages import Outcome, Ready, StageEnded, Task
 from worker.settings import WorkerSettings
 
+OnStage = Callable[[StageEnded], Awaitable[None]]
+
 
 class ChildDidNotStart(Exception):
     """The compiler cannot be loaded on this machine. The child has logged why."""
+
+
+@dataclass(frozen=True)
+class Result:
+    artifact: BlobInfo | None
+    diagnostics: list[Diagnostic]
 
 
 @dataclass(frozen=True)
@@ -40,33 +52,39 @@ class Sandbox:
         """Wait for a live child, and return the fingerprint of its compiler."""
         return (await self._live_child()).fingerprint
 
-    async def compile(self, task: Task, on_stage: Callable[[StageEnded], Awaitable[None]]) -> Outcome:
+    async def compile(self, spec: BuildSpec, blobs: Blobs, on_stage: OnStage) -> Result:
+        """Takes the module and its files from `blobs`, and puts the artifact there."""
         child = await self._live_child()
-        outcome = None
+        is_spent = True
         try:
             async with asyncio.timeout(self._settings.compile_seconds):
-                outcome = await self._converse(child, task, on_stage)
+                result, is_spent = await self._converse(child, spec, blobs, on_stage)
         except TimeoutError:
-            outcome = Outcome(None, [failures.out_of_time(self._settings.compile_seconds)], spent=True)
+            result = Result(None, [failures.out_of_time(self._settings.compile_seconds)])
         finally:
-            if outcome is None or outcome.spent:
+            if is_spent:
                 self._child = asyncio.create_task(self._start_child())
                 await _kill(child.process)
-        return outcome
+        return result
 
     async def aclose(self) -> None:
         self._child.cancel()
         with suppress(asyncio.CancelledError, ChildDidNotStart):
             await _kill((await self._child).process)
 
-    async def _converse(self, child: _Child, task: Task, on_stage: Callable[[StageEnded], Awaitable[None]]) -> Outcome:
-        messages.send(child.tasks, task)
-        while isinstance(message := await messages.receive_async(child.replies), StageEnded):
-            await on_stage(message)
-        if isinstance(message, Outcome):
-            return message
+    async def _converse(self, child: _Child, spec: BuildSpec, blobs: Blobs, on_stage: OnStage) -> tuple[Result, bool]:
+        """The result, and whether the child should be replaced."""
+        with suppress(BrokenPipeError, ConnectionResetError, asyncio.IncompleteReadError):
+            if not await _send_task(child.tasks, spec, blobs):
+                return Result(None, [failures.module_lost()]), True
+            while isinstance(message := await messages.receive_async(child.replies), StageEnded):
+                await on_stage(message)
+            if isinstance(message, Outcome):
+                size = message.artifact_size
+                artifact = await blobs.put_stream(messages.receive_pieces(child.replies, size)) if size else None
+                return Result(artifact, message.diagnostics), message.spent
         status = await child.process.wait()
-        return Outcome(None, [failures.child_died(status, self._settings.compile_memory)], spent=True)
+        return Result(None, [failures.child_died(status, self._settings.compile_memory)]), True
 
     async def _live_child(self) -> _Child:
         with suppress(ChildDidNotStart):
@@ -94,6 +112,21 @@ class Sandbox:
             await _kill(process)
             raise
         return _Child(process, process.stdin, process.stdout, ready.fingerprint)
+
+
+async def _send_task(tasks: asyncio.StreamWriter, spec: BuildSpec, blobs: Blobs) -> bool:
+    """Whether all its blobs were whole. One that is not is deleted, so that the next client uploads it again."""
+    sizes = {digest: await blobs.size(digest) or 0 for digest in spec.blobs}
+    messages.send(tasks, Task(spec, sizes))
+    for digest, size in sizes.items():
+        try:
+            async for chunk in blobs.read(digest, size):
+                tasks.write(chunk)
+                await tasks.drain()
+        except (MissingBlob, DamagedBlob):
+            await blobs.delete(digest)
+            return False
+    return True
 
 
 def _is_running(process: asyncio.subprocess.Process) -> bool:

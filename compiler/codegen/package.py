@@ -2,33 +2,60 @@
 
 import hashlib
 import io
+import struct
 import zipfile
 from collections.abc import Mapping
 
+from api_schemas.jobs import digest_of
 from api_schemas.manifest import FunctionInfo, Manifest
 from compiler.codegen.header import write_header
+from compiler.codegen.weights import Weights
 from compiler.fingerprint import fingerprint
 from compiler.ir.graph import Module
 
+_WEIGHTS = "weights.safetensors"
+_PAGE = 4096
+_ALIGNMENT_FIELD = 0xD935  # the extra field with which Android's tools pad an entry's header
+
 
 def package(
-    module: Module, functions: Mapping[str, FunctionInfo], library: bytes, weights: bytes, target: str
+    module: Module, functions: Mapping[str, FunctionInfo], library: bytes, weights: Weights, target: str
 ) -> bytes:
     files = {"model.so": library, "model.h": write_header(target, functions.values()).encode()}
-    files |= {"weights.safetensors": weights} if weights else {}
-    manifest = Manifest(
-        compiler=fingerprint(),
-        target=target,
-        files={name: f"sha256:{hashlib.sha256(content).hexdigest()}" for name, content in files.items()},
-        meshes=list(module.meshes),
-        functions=dict(functions),
-        warnings=list(module.warnings),
-    )
+    checksums = {name: digest_of(content) for name, content in files.items()}
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as writer:
-        # Files are stored as they are: weights hardly compress, and can then be read in place.
-        for name, content in {"manifest.json": manifest.model_dump_json(indent=1).encode(), **files}.items():
-            entry = zipfile.ZipInfo(name)
-            entry.external_attr = 0o100644 << 16
-            writer.writestr(entry, content)
-    return archive.getvalue()
+        if weights.size:
+            checksums[_WEIGHTS] = _write_weights(writer, weights)
+        manifest = Manifest(
+            compiler=fingerprint(),
+            target=target,
+            files=checksums,
+            meshes=list(module.meshes),
+            functions=dict(functions),
+            warnings=list(module.warnings),
+        )
+        for name, content in {**files, "manifest.json": manifest.model_dump_json(indent=1).encode()}.items():
+            writer.writestr(_entry(name), content)
+    return archive.getvalue()  # which hands the buffer over, and makes no copy
+
+
+def _write_weights(writer: zipfile.ZipFile, weights: Weights) -> str:
+    """Writes the first entry, uncompressed and from the second page on, to be mapped. Returns its checksum."""
+    entry, needs_zip64 = _entry(_WEIGHTS), weights.size > 1 << 30
+    entry.CRC = 0
+    padding = _PAGE - len(entry.FileHeader(needs_zip64)) - 4
+    entry.extra = struct.pack("<3H", _ALIGNMENT_FIELD, padding, _PAGE).ljust(4 + padding, b"\0")
+    digest = hashlib.sha256()
+    with writer.open(entry, "w", force_zip64=needs_zip64) as file:
+        for piece in weights.pieces():
+            digest.update(piece)
+            file.write(piece)
+    entry.extra = b""  # the zip's directory needs no padding
+    return f"sha256:{digest.hexdigest()}"
+
+
+def _entry(name: str) -> zipfile.ZipInfo:
+    entry = zipfile.ZipInfo(name)
+    entry.external_attr = 0o100644 << 16
+    return entry

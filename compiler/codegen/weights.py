@@ -1,40 +1,88 @@
 """`weights.safetensors`: the module's constants, which compiled code reads in place."""
 
-import hashlib
 import json
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
+from api_schemas.jobs import digest_of
+from compiler.ir.dtypes import DType
 from compiler.ir.graph import Function, Module
 from compiler.ir.scalar import Buffer
 
+_ALIGNMENT = 64
+_PIECE_BYTES = 1 << 22
+_SAMPLED_ELEMENTS = 32
+
 
 class Weights:
-    """A constant is named by its content, so one that several functions use is stored once."""
+    """The file's layout. No constant is copied until `pieces` is read, and equal ones are stored once.
+
+    Each starts on a cache line. The format allows no gaps, so tensors named `padding.<n>` fill them.
+    """
 
     def __init__(self, module: Module) -> None:
-        arrays = {
+        uses = {
             (function, buffer): array for function in module.functions for buffer, array in function.constants.items()
         }
-        self._names = {key: _name(array) for key, array in arrays.items()}
-        self.file = (
-            safetensors.numpy.save({self._names[key]: np.ascontiguousarray(array) for key, array in arrays.items()})
-            if arrays
-            else b""
-        )
-        self._data_start = 8 + int.from_bytes(self.file[:8], "little")
-        self._table = json.loads(self.file[8 : self._data_start] or "{}")
+        self._tensors: dict[str, NDArray[Any]] = {}
+        self._starts: dict[tuple[Function, Buffer], int] = {}
+        stored: dict[Hashable, int] = {}
+        end = 0
+        for (use, array), identity in zip(uses.items(), _identities(list(uses.values())), strict=True):
+            if identity not in stored:
+                if gap := -end % _ALIGNMENT:
+                    self._tensors[f"padding.{len(stored)}"] = np.zeros(gap, np.uint8)
+                self._tensors[f"constant.{len(stored)}"] = array
+                stored[identity] = end + gap
+                end += gap + array.nbytes
+            self._starts[use] = stored[identity]
+        self._header = _header(self._tensors) if uses else b""
+        self.size = len(self._header) + end
 
     def offsets(self, function: Function) -> dict[Buffer, int]:
         """Where in the file each of the function's constants starts."""
-        entries = {buffer: self._table[self._names[function, buffer]] for buffer in function.constants}
-        return {buffer: self._data_start + entry["data_offsets"][0] for buffer, entry in entries.items()}
+        return {buffer: len(self._header) + self._starts[function, buffer] for buffer in function.constants}
+
+    def pieces(self) -> Iterator[memoryview]:
+        """The file's content."""
+        yield memoryview(self._header)
+        for array in self._tensors.values():
+            yield from _pieces(array)
 
 
-def _name(array: NDArray[Any]) -> str:
-    digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode())
-    digest.update(np.ascontiguousarray(array).view(np.uint8).data)
-    return digest.hexdigest()[:32]
+def _identities(arrays: Sequence[NDArray[Any]]) -> list[Hashable]:
+    """Keys that are equal for arrays of equal bits. Only those that look alike in a sample are read whole."""
+    looks = [
+        (array.dtype, array.shape, array.flat[:: 1 + array.size // _SAMPLED_ELEMENTS].tobytes()) for array in arrays
+    ]
+    counts = Counter(looks)
+    return [
+        (look, digest_of(_pieces(array))) if counts[look] > 1 else look
+        for look, array in zip(looks, arrays, strict=True)
+    ]
+
+
+def _pieces(array: NDArray[Any]) -> Iterator[memoryview]:
+    """The elements' bytes in row-major order, some rows at a time, so that a strided view is not copied whole."""
+    if array.size:
+        rows = max(1, _PIECE_BYTES * len(array) // array.nbytes)
+        for start in range(0, len(array), rows):
+            yield np.ascontiguousarray(array[start : start + rows]).reshape(-1).view(np.uint8).data
+
+
+def _header(tensors: dict[str, NDArray[Any]]) -> bytes:
+    table, start = {}, 0
+    for name, array in tensors.items():
+        span = [start, start := start + array.nbytes]
+        table[name] = {"dtype": _dtype_code(DType(array.dtype.name)), "shape": array.shape, "data_offsets": span}
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % _ALIGNMENT)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _dtype_code(dtype: DType) -> str:
+    return {DType.BOOL: "BOOL", DType.BFLOAT16: "BF16"}.get(dtype, f"{dtype[0].upper()}{dtype.bits}")

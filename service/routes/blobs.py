@@ -1,11 +1,11 @@
-"""/v1/blobs: large modules, uploaded once and then named by their digest."""
+"""/v1/blobs: large modules and their data files, uploaded once and then named by their digest."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Path, Request, Response
 
 from api_schemas.jobs import DIGEST_PATTERN, BlobInfo
-from service.bodies import limited
+from service.bodies import BLOB_REMEDY, limited
 from service.context import context_of
 from store.errors import DamagedBlob
 
@@ -30,7 +30,7 @@ async def find_blob(request: Request, digest: DigestInPath) -> Response:
 async def put_blob(request: Request, digest: DigestInPath) -> BlobInfo:
     """Store the body, which must have this digest."""
     context = context_of(request)
-    body = limited(request, context.settings.max_blob_size, "SHARDFORGE_MAX_BLOB_SIZE sets it").stream()
+    body = limited(request, context.settings.max_blob_size, BLOB_REMEDY).stream()
     try:
         return await context.store.blobs.put_stream(body, expected=digest)
     except DamagedBlob as error:

@@ -10,11 +10,11 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import StringConstraints
 from redis import RedisError
 
-from api_schemas.jobs import BuildSpec, Job, JobPage, JobState, digest_of
+from api_schemas.jobs import BuildSpec, Job, JobPage, JobRequest, JobState
 from api_schemas.options import CompileOptions
 from api_schemas.targets import resolve_target
-from service.bodies import read_job_request
-from service.context import context_of
+from service.bodies import Enclosed, contents, job_request
+from service.context import Context, context_of
 from service.downloads import ZIP_MEDIA_TYPE, zip_response
 from store.errors import MissingBlob
 
@@ -22,11 +22,13 @@ _LONGEST_WAIT_SECONDS = 300
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
+_FILE_SCHEMA = {"type": "string", "format": "binary", "contentMediaType": "application/octet-stream"}
 _FORM_SCHEMA = {
     "type": "object",
     "required": ["module"],
     "properties": {
-        "module": {"type": "string", "format": "binary", "contentMediaType": "application/octet-stream"},
+        "module": _FILE_SCHEMA,
+        "files": {"type": "array", "items": _FILE_SCHEMA, "description": "External data, each under its file name."},
         **{name: {"type": "string"} for name in ("mesh", "target", "options", "name", "labels")},
     },
 }
@@ -54,25 +56,32 @@ async def find_job(request: Request, job_id: str) -> Job:
 async def submit_job(request: Request, response: Response) -> Job:
     """Compile a module. One that does not compile is accepted too, and becomes a failed job with diagnostics."""
     context = context_of(request)
-    store, settings = context.store, context.settings
-    asked, source = await read_job_request(request, settings.max_request_size)
-    spec = BuildSpec(
-        module=asked.module.blob or digest_of(source or b""),
-        mesh=asked.mesh,
-        target=settings.default_target if asked.target in (None, "cpu") else resolve_target(asked.target or ""),
-        options=asked.options or CompileOptions(),
-    )
-    try:
-        # The module is stored only if it turns out to be needed, so that a cache hit is one call to Redis.
-        job = await store.submit(spec, context.compiler, asked.name, asked.labels)
-    except MissingBlob:
-        if source is None:
-            raise HTTPException(422, f"there is no such blob; first PUT it to /v1/blobs/{spec.module}") from None
-        await store.blobs.put(source)
-        job = await store.submit(spec, context.compiler, asked.name, asked.labels)
+    async with job_request(request, context.settings) as (asked, enclosed):
+        job = await _submit(context, asked, enclosed)
     response.status_code = 200 if job.cached else 202
     response.headers["Location"] = f"{router.prefix}/{job.id}"
     return job
+
+
+async def _submit(context: Context, asked: JobRequest, enclosed: Enclosed) -> Job:
+    store, default_target = context.store, context.settings.default_target
+    assert asked.module.blob
+    spec = BuildSpec(
+        module=asked.module.blob,
+        files=asked.module.files,
+        mesh=asked.mesh,
+        target=default_target if asked.target in (None, "cpu") else resolve_target(asked.target or ""),
+        options=asked.options or CompileOptions(),
+    )
+    # A blob is stored only if it turns out to be needed, so that a cache hit is one call to Redis.
+    unstored = dict(enclosed)
+    while True:
+        try:
+            return await store.submit(spec, context.compiler, asked.name, asked.labels)
+        except MissingBlob as missing:
+            if (digest := missing.args[0]) not in unstored:
+                raise HTTPException(422, f"there is no such blob; first PUT it to /v1/blobs/{digest}") from None
+        await store.blobs.put_stream(contents(unstored.pop(digest)))
 
 
 @router.get("")

@@ -17,10 +17,11 @@ from shardforge.cli.exits import Status, fail, prepare_output, using_file
 from shardforge.cli.progress import progress_line
 from shardforge.client import Client, ServiceError
 from shardforge.compilation import resolve_request
+from shardforge.model_files import read_source
 
 
 def compile_command(
-    module: Annotated[Path, typer.Argument(metavar="MODULE", help="A TVMScript file.")],
+    module: Annotated[Path, typer.Argument(metavar="MODULE", help="A TVMScript file, or an ONNX model.")],
     mesh: Annotated[
         str | None, typer.Option(metavar="2x2|FILE", help="A mesh's shape, or a JSON file with a mesh config.")
     ] = None,
@@ -46,21 +47,21 @@ def compile_command(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
     """Compile a module into an artifact."""
-    with using_file(module, "read"):
-        source = module.read_bytes()
     output = output or Path(f"{module.stem}.zip")
-    prepare_output(output, module, Path(mesh) if mesh else None)
     options = {"shapes": dict(map(_parse_shape, shape or [])), "weights": weights or []}
 
     started = time.perf_counter()
     try:
+        with using_file(module, "read"):
+            source = read_source(module)
+        prepare_output(output, module, Path(mesh) if mesh else None, *(module.parent / name for name in source.files))
         request = resolve_request(source, _read_mesh(mesh), target, options)
-        with progress_line(module.name) as show:
+        with progress_line(module.name) as line:
             if server:
                 with _connect(server, token) as client:
-                    result = compile_on(client, request, module.name, show, dump_ir)
+                    result = compile_on(client, request, module.name, line, dump_ir)
             else:
-                result = compile_here(request, show, dump_ir)
+                result = compile_here(request, line, dump_ir)
     except CompileError as error:
         result = Result(diagnostics=error.diagnostics)
     except (ServiceError, ArtifactError) as error:
@@ -121,6 +122,6 @@ def _print_text(result: Result, module: Path, output: Path, seconds: float) -> N
     for diagnostic in result.diagnostics:
         print(diagnostic.render(str(module)), file=sys.stderr)
     if result.artifact:
-        size = ByteSize(len(result.artifact.data)).human_readable(separator=" ")
+        size = ByteSize(result.artifact.size).human_readable(separator=" ")
         how = "from the cache" if result.job and result.job.cached else "compiled"
         print(f"{output}: {size} for {result.artifact.info.target}, {how} in {seconds:.2f} s")

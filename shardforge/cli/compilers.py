@@ -11,7 +11,7 @@ from api_schemas.problems import internal_error
 from shardforge import compilation
 from shardforge.artifact import Artifact
 from shardforge.cli.exits import using_file
-from shardforge.cli.progress import ShowProgress
+from shardforge.cli.progress import ProgressLine
 from shardforge.client import Client
 from shardforge.compilation import Request
 
@@ -27,17 +27,17 @@ class Result:
     job: Job | None = None
 
 
-def compile_here(request: Request, show: ShowProgress, dump_dir: Path | None) -> Result:
+def compile_here(request: Request, line: ProgressLine, dump_dir: Path | None) -> Result:
     result = Result()
     dumps: list[str] = []
 
     def observe(report: "StageReport") -> None:
         result.stages.append(StageTiming(name=report.name, seconds=report.seconds))
-        show("compiling", result.stages)
+        line.show("compiling", result.stages)
         if dump_dir:
             dumps.append(report.dump())
 
-    show("compiling", [])
+    line.show("compiling")
     try:
         result.artifact = compilation.compile(
             request.source, request.mesh, request.target, request.options, observer=observe
@@ -52,17 +52,21 @@ def compile_here(request: Request, show: ShowProgress, dump_dir: Path | None) ->
     return result
 
 
-def compile_on(client: Client, request: Request, name: str, show: ShowProgress, dump_dir: Path | None) -> Result:
+def compile_on(client: Client, request: Request, name: str, line: ProgressLine, dump_dir: Path | None) -> Result:
     def on_change(job: Job) -> None:
-        show("waiting for a worker" if job.state == "queued" else "compiling", job.stages)
+        line.show("waiting for a worker" if job.state == "queued" else "compiling", job.stages)
 
-    show("sending", [])
-    submitted = client.submit(request.source, request.mesh, request.target, request.options, name=name)
+    line.show("sending")
+    submitted = client.submit(
+        request.source, request.mesh, request.target, request.options, name=name, on_transfer=line.transfer
+    )
     job = client.follow(submitted, on_change)
-    show("downloading", job.stages)
+    line.show("downloading", job.stages)
     if dump_dir:
         _write_dumps(dump_dir, [(stage.name, client.stage(job, stage.name)) for stage in job.stages])
-    return Result(None if job.state == "failed" else client.download(job), job.diagnostics, job.stages, job)
+    return Result(
+        None if job.state == "failed" else client.download(job, line.transfer), job.diagnostics, job.stages, job
+    )
 
 
 def _write_dumps(directory: Path, dumps: list[tuple[str, str]]) -> None:

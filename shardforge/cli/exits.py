@@ -51,7 +51,8 @@ def using_file(path: Path, verb: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        fail(f"cannot {verb} {path}: {error.strerror or error}")
+        culprit = error.filename if verb == "read" and error.filename else path  # a model brings files of its own
+        fail(f"cannot {verb} {culprit}: {error.strerror or error}")
 
 
 def prepare_output(output: Path, *inputs: Path | None) -> None:

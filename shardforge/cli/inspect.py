@@ -8,11 +8,15 @@ from typing import Annotated
 
 import typer
 
+from api_schemas.diagnostics import CompileError
 from api_schemas.manifest import FunctionInfo, KernelInfo, Manifest, ValueInfo
+from api_schemas.sources import is_onnx
 from shardforge.artifact import Artifact, ArtifactError
 from shardforge.cli.exits import fail, using_file
 from shardforge.cli.page import Page
 from shardforge.cli.sharding import print_collectives, print_memory, print_values, runs
+from shardforge.mapping import map_file
+from shardforge.model_files import read_module
 from shardforge.runtime.sizes import Symbols
 
 ArtifactPath = Annotated[Path, typer.Argument(metavar="ARTIFACT", help="The zip that `compile` wrote.")]
@@ -21,7 +25,9 @@ _OPS_IN_AN_OVERVIEW = 2
 
 
 def inspect_command(
-    path: ArtifactPath,
+    path: Annotated[
+        Path, typer.Argument(metavar="ARTIFACT|MODEL", help="A zip that `compile` wrote, or an ONNX file.")
+    ],
     value: Annotated[
         list[str] | None,
         typer.Option(metavar="GLOB", help="Show only the values that match, with their whole reasons."),
@@ -29,11 +35,19 @@ def inspect_command(
     size: Annotated[
         list[str] | None, typer.Option(metavar="NAME=N", help="Count the bytes for this value of a symbolic size.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the whole manifest, as JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the whole manifest, or all names, as JSON.")] = False,
 ) -> None:
-    """Show an artifact's functions: their placements and collectives with the reasons, memory, and kernels."""
+    """Show an artifact's functions: their placements and collectives with the reasons, memory, and kernels.
+
+    Of an ONNX model, list the names that `placements` can address: its initializers, values and nodes.
+    """
     if as_json and (value or size):
-        fail("--json prints the whole manifest, so it takes neither --value nor --size")
+        fail("--json prints the whole manifest or model, so it takes neither --value nor --size")
+    if _is_model(path):
+        if size:
+            fail("--size counts an artifact's bytes, and does not apply to a model")
+        _inspect_model(path, value or [], as_json)
+        return
     artifact = open_artifact(path)
     if as_json:
         print(json.dumps(artifact.manifest, indent=2))
@@ -47,6 +61,26 @@ def inspect_command(
     _print_summary(page, manifest)
     for name, function in manifest.functions.items():
         _print_function(page, manifest, name, function, sizes)
+
+
+def _is_model(path: Path) -> bool:
+    with using_file(path, "read"):
+        if path.suffix.lower() == ".onnx" or not path.is_file():  # a look into a pipe would use it up
+            return path.suffix.lower() == ".onnx"
+        with path.open("rb") as file:
+            return is_onnx(map_file(file))
+
+
+def _inspect_model(path: Path, globs: Sequence[str], as_json: bool) -> None:
+    from shardforge.cli.inspect_model import inspect_model
+
+    try:
+        with using_file(path, "read"):
+            content = read_module(path)
+        inspect_model(content, globs, as_json)
+    except CompileError as error:
+        fault = error.diagnostics[0]
+        fail(f"{path}: {fault.message}" + (f"; {fault.hint}" if fault.hint else ""))
 
 
 def open_artifact(path: Path) -> Artifact:
@@ -111,9 +145,6 @@ def _print_title(page: Page, name: str, function: FunctionInfo) -> None:
 
 
 def _print_function(page: Page, manifest: Manifest, name: str, function: FunctionInfo, sizes: Symbols) -> None:
-    def kernel_rows(kernels: list[KernelInfo]) -> list[Sequence[object]]:
-        return [(kernel.name, kernel.schedule, ", ".join(kernel.ops)) for kernel in kernels]
-
     _print_title(page, name, function)
     page.table(
         ("parameter", "type"),
@@ -123,5 +154,11 @@ def _print_function(page: Page, manifest: Manifest, name: str, function: Functio
     print_values(page, function.values, _OPS_IN_AN_OVERVIEW)
     print_collectives(page, function, manifest.meshes, sizes)
     print_memory(page, function, sizes)
-    page.table(("kernel", "schedule", "ops"), kernel_rows(function.kernels))
-    page.table(("kernel, run once in bind", "schedule", "ops"), kernel_rows(function.bind_kernels))
+    page.table(("kernel", "schedule", "ops"), map(kernel_cells, function.kernels))
+    page.table(("kernel, run once in bind", "schedule", "ops"), map(kernel_cells, function.bind_kernels))
+
+
+def kernel_cells(kernel: KernelInfo) -> tuple[str, str, str]:
+    """Its name, its schedule, and its ops with the graph's nodes that they came from."""
+    nodes = f"\nfrom {', '.join(kernel.nodes)}" if kernel.nodes else ""
+    return kernel.name, kernel.schedule, ", ".join(kernel.ops) + nodes

@@ -52,6 +52,8 @@ def run_command(
     with as_one_job(transport) as is_first:
         if inputs and size:
             fail("--size shapes the random inputs; with --inputs, the arrays decide the sizes")
+        if path.suffix.lower() == ".onnx":
+            fail(f"run takes an artifact; make one first: shardforge compile {path}")
         artifact = open_artifact(path)
         if outputs and is_first:
             prepare_output(outputs, path, inputs)

@@ -26,9 +26,10 @@ def print_values(page: Page, values: Mapping[str, PlacedValue], most_ops: int | 
 def print_collectives(page: Page, function: FunctionInfo, meshes: Sequence[Mesh], sizes: Symbols) -> None:
     def row(each: CollectiveInfo) -> Sequence[object]:
         kind = f"{each.kind} ({each.reducer})" if each.reducer else each.kind
-        return kind, _route(each, meshes), each.line, _bytes(_evaluated(each.bytes, sizes)), each.cause
+        return kind, _route(each, meshes), each.node or each.line, _bytes(_evaluated(each.bytes, sizes)), each.cause
 
-    page.table(("collective", "over", "line", "bytes", "cause"), map(row, function.collectives))
+    place = "node" if any(each.node for each in function.collectives) else "line"
+    page.table(("collective", "over", place, "bytes", "cause"), map(row, function.collectives))
 
 
 def print_memory(page: Page, function: FunctionInfo, sizes: Symbols) -> None:

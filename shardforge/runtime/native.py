@@ -28,6 +28,7 @@ class Library:
         self.compiler = artifact.info.compiler
         self.name = name_of(artifact)
         self.transport = transport
+        self._artifact = artifact
         self._threads = threads
         self.native = _open(artifact)
         self._idle: list[int] = []
@@ -37,6 +38,7 @@ class Library:
         self, entry: str, sizes: ctypes.Array[ctypes.c_int64], pointers: Sequence[int], timings: Timings | None = None
     ) -> str | None:
         """Gives the message if the function refuses its arguments."""
+        self._artifact.require_unchanged()
         library = self.native
         try:
             context = self._idle.pop()
@@ -68,7 +70,7 @@ def name_of(artifact: Artifact) -> str:
 
 
 def _open(artifact: Artifact) -> ctypes.CDLL:
-    content, checksum = artifact.read("model.so"), artifact.info.files["model.so"]
+    content, checksum = artifact.view("model.so"), artifact.info.files["model.so"]
     if checksum not in _LOADED:
         with tempfile.TemporaryDirectory(prefix="shardforge-") as folder:
             (path := Path(folder, f"{checksum[-16:]}.so")).write_bytes(content)

@@ -9,6 +9,7 @@ import numpy as np
 
 from api_schemas.targets import runnable_targets
 from shardforge.artifact import Artifact, ArtifactError
+from shardforge.runtime.arrays import Array, address, snapshot
 from shardforge.runtime.entry import Entry
 from shardforge.runtime.function import Bound, Function
 from shardforge.runtime.native import Library, name_of
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 TransportChoice: TypeAlias = 'Literal["threads", "mpi"] | MPI.Intracomm'
 
 _MOST_THREADS = 4096
+_WIDEST_ELEMENT = 8
 
 
 class Program(Mapping[str, Function]):
@@ -30,8 +32,7 @@ class Program(Mapping[str, Function]):
         self.threads = threads
         self._transport = transport
         info, library = artifact.info, Library(artifact, threads, transport)
-        weights = artifact.read("weights.safetensors") if "weights.safetensors" in info.files else b""
-        constants = np.frombuffer(weights, np.uint8)
+        constants = _constants(artifact)
 
         def function(name: str) -> Function:
             measures = [function(measure.function) for measure in info.functions[name].measures]
@@ -44,6 +45,8 @@ class Program(Mapping[str, Function]):
             for name in self._names
             if not transport.refusal(name, len(info.functions[name].devices))
         }
+        # What has been packed is not read again, and the calls bring back the pages that they need.
+        artifact.release()
 
     def __getitem__(self, name: str) -> Function:
         if name in self._functions:
@@ -86,6 +89,13 @@ def load(
             )
         chosen.agree(f"load {name_of(artifact)}", {})
         return Program(artifact, threads, chosen)
+
+
+def _constants(artifact: Artifact) -> Array:
+    """The weights' file where it lies, unless the artifact was zipped anew and that left its elements unaligned."""
+    has_weights = "weights.safetensors" in artifact.info.files
+    constants = np.frombuffer(artifact.view("weights.safetensors") if has_weights else b"", np.uint8)
+    return snapshot(constants) if address(constants) % _WIDEST_ELEMENT else constants
 
 
 def open_transport(choice: TransportChoice) -> Transport:

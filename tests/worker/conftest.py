@@ -1,3 +1,4 @@
 from tests.service.fixtures import client, http, service, start_service
+from tests.store.conftest import anyio_backend, redis_url, store
 
-__all__ = ["client", "http", "service", "start_service"]
+__all__ = ["anyio_backend", "client", "http", "redis_url", "service", "start_service", "store"]

@@ -6,30 +6,33 @@ from contextlib import aclosing
 import pytest
 
 from api_schemas.jobs import BuildSpec, digest_of
+from api_schemas.sources import Source
 from api_schemas.targets import resolve_target
 from compiler.fingerprint import fingerprint
+from store import keys
 from tests.service import modules
 from tests.service.processes import children, is_alive
 from worker import child
-from worker.messages import Task
 from worker.sandbox import Sandbox
 from worker.settings import WorkerSettings
 
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-def task(text):
-    spec = BuildSpec(module=digest_of(text.encode()), mesh=None, target=resolve_target("cpu"), options={})
-    return Task(text.encode(), spec)
+def spec_of(module, files=None):
+    return BuildSpec(module=module, files=files or {}, mesh=None, target=resolve_target("cpu"), options={})
 
 
 async def ignore(stage):
     pass
+
+
+@pytest.fixture
+def build(store):
+    async def build(sandbox, text, on_stage=ignore):
+        return await sandbox.compile(spec_of((await store.blobs.put(text.encode())).digest), store.blobs, on_stage)
+
+    return build
 
 
 async def warm_sandbox(**settings):
@@ -40,7 +43,7 @@ async def warm_sandbox(**settings):
     return aclosing(sandbox), pid
 
 
-async def test_one_warm_child_serves_good_and_wrong_modules_and_cuts_long_dumps():
+async def test_one_warm_child_serves_good_and_wrong_modules_and_cuts_long_dumps(build):
     dumps = []
 
     async def keep(stage):
@@ -48,15 +51,15 @@ async def test_one_warm_child_serves_good_and_wrong_modules_and_cuts_long_dumps(
 
     opened, pid = await warm_sandbox(max_dump_size=20)
     async with opened as sandbox:
-        assert (await sandbox.compile(task(modules.broken()), ignore)).diagnostics[0].line == modules.BROKEN_LINE
-        assert (await sandbox.compile(task(modules.fresh()), keep)).artifact
+        assert (await build(sandbox, modules.broken())).diagnostics[0].line == modules.BROKEN_LINE
+        assert (await build(sandbox, modules.fresh(), keep)).artifact
         assert is_alive(pid)
     assert not is_alive(pid)
     assert "[cut at 20 of" in dumps[0]
     assert max(map(len, dumps)) < 100
 
 
-async def test_a_crash_fails_one_compile_and_the_next_gets_a_new_child():
+async def test_a_crash_fails_one_compile_and_the_next_gets_a_new_child(build):
     opened, pid = await warm_sandbox()
 
     async def crash(stage):
@@ -64,41 +67,51 @@ async def test_a_crash_fails_one_compile_and_the_next_gets_a_new_child():
             os.kill(pid, signal.SIGABRT)
 
     async with opened as sandbox:
-        [diagnostic] = (await sandbox.compile(task(modules.slow()), crash)).diagnostics
+        [diagnostic] = (await build(sandbox, modules.slow(), crash)).diagnostics
         assert "internal compiler error" in diagnostic.message
         assert "Aborted" in diagnostic.message
-        assert (await sandbox.compile(task(modules.fresh()), ignore)).artifact
+        assert (await build(sandbox, modules.fresh())).artifact
 
 
-async def test_a_child_that_died_while_idle_costs_no_job():
+async def test_a_child_that_died_while_idle_costs_no_job(build):
     opened, pid = await warm_sandbox()
     async with opened as sandbox:
         os.kill(pid, signal.SIGKILL)
         while is_alive(pid):
             await asyncio.sleep(0.01)
-        assert (await sandbox.compile(task(modules.fresh()), ignore)).artifact
+        assert (await build(sandbox, modules.fresh())).artifact
 
 
-async def test_a_compile_is_stopped_at_the_time_limit():
+async def test_a_compile_is_stopped_at_the_time_limit(build):
     opened, pid = await warm_sandbox(compile_seconds=0.2)
     async with opened as sandbox:
-        outcome = await sandbox.compile(task(modules.endless()), ignore)
+        outcome = await build(sandbox, modules.endless())
         assert "time limit of 0.2 s" in outcome.diagnostics[0].message
         assert not is_alive(pid)
 
 
-async def test_a_compile_is_stopped_at_the_memory_limit():
+async def test_a_compile_is_stopped_at_the_memory_limit(build):
     opened, _ = await warm_sandbox(compile_memory="8MiB")
     async with opened as sandbox:
-        outcome = await sandbox.compile(task(modules.fresh() + "#" * (32 << 20)), ignore)
+        outcome = await build(sandbox, modules.fresh() + "#" * (32 << 20))
         assert "out of memory at the limit of 8.0MiB" in outcome.diagnostics[0].message
+
+
+async def test_a_damaged_data_file_fails_the_compile_and_is_forgotten(build, store):
+    module, data = await store.blobs.put(modules.fresh().encode()), await store.blobs.put(b"good")
+    await store.redis.hset(keys.blob(data.digest), "0", b"evil")
+    opened, _ = await warm_sandbox()
+    async with opened as sandbox:
+        result = await sandbox.compile(spec_of(module.digest, {"w.data": data.digest}), store.blobs, ignore)
+        assert "missing or damaged" in result.diagnostics[0].message
+        assert [await store.blobs.size(each.digest) for each in (module, data)] == [module.size, None]
+        assert (await build(sandbox, modules.fresh())).artifact
 
 
 def test_a_bug_in_the_compiler_is_told_as_ours_and_its_traceback_is_only_logged(monkeypatch, capsys):
     monkeypatch.setattr(child, "compile_module", lambda *args, **kwargs: 1 / 0)
-    outcome = child._compile(task(modules.fresh()), print, 1 << 30)
-    [diagnostic] = outcome.diagnostics
+    _, [diagnostic], is_spent = child._compile(spec_of(digest_of(b"")), Source(b""), print, 1 << 30)
     assert diagnostic.message == "internal compiler error: ZeroDivisionError: division by zero"
     assert "bug in Shardforge" in diagnostic.hint
-    assert outcome.spent
+    assert is_spent
     assert "Traceback" in capsys.readouterr().err

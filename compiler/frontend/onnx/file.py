@@ -1,11 +1,13 @@
 """An ONNX file: its structure as protobuf messages, and its tensors as arrays over the bytes where they lie."""
 
+import functools
 import math
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import onnx
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import TensorProto
@@ -41,6 +43,7 @@ _RAW_WHEN_PACKED = {
     TensorProto.FLOAT: TensorProto.FLOAT_DATA_FIELD_NUMBER,
     TensorProto.DOUBLE: TensorProto.DOUBLE_DATA_FIELD_NUMBER,
 }
+_FREE_TEXT = ("doc_string", "producer_name", "producer_version", "value")
 _FETCH_AGAIN = "download or export it again"
 
 
@@ -124,7 +127,8 @@ def _parse(file: memoryview) -> onnx.ModelProto:
         except onnx_wire.Overrun as overrun:
             message = f"the ONNX file is truncated: it has {len(file)} bytes of at least {len(file) + overrun.missing}"
             raise UserError(message, _FETCH_AGAIN) from None
-        model.ParseFromString(_without_data(file, "model", top, depth=0))
+        model.ParseFromString(structure := _without_data(file, "model", top, depth=0))
+        _model_with_checked_names().FromString(structure)
     except (onnx_wire.Malformed, DecodeError, UnicodeDecodeError) as error:
         raise UserError(f"the ONNX file is corrupt: {error}", _FETCH_AGAIN) from None
     # A file that is cut between two fields is still a message. The opsets come after the graph.
@@ -133,6 +137,19 @@ def _parse(file: memoryview) -> onnx.ModelProto:
     if not model.opset_import:
         raise UserError("the ONNX file is truncated, or too old: it names no opset", _FETCH_AGAIN)
     return model
+
+
+@functools.cache
+def _model_with_checked_names() -> Any:
+    """ModelProto as proto3, whose parser refuses a name that is not UTF-8. That of proto2 would give it as bytes."""
+    schema = descriptor_pb2.FileDescriptorProto.FromString(onnx.ModelProto.DESCRIPTOR.file.serialized_pb)
+    schema.syntax = "proto3"
+    for field in (field for message in schema.message_type for field in message.field):
+        if field.type == field.TYPE_STRING and field.name in _FREE_TEXT:
+            field.type = field.TYPE_BYTES
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(schema)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(onnx.ModelProto.DESCRIPTOR.full_name))
 
 
 def _without_data(file: memoryview, message: str, fields: list[onnx_wire.Field], depth: int) -> bytes:

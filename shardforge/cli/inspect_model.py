@@ -1,0 +1,66 @@
+"""`shardforge inspect model.onnx`. Only a command that is given a model imports this, and with it `onnx`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from itertools import chain
+
+from api_schemas.diagnostics import CompileError
+from api_schemas.sources import BytesLike, Source
+from compiler.errors import UserError
+from compiler.frontend.onnx.file import ModelFile
+from shardforge.cli.exits import fail
+from shardforge.cli.outline import Node, Outline, Value, outline_of
+from shardforge.cli.page import Page
+
+_CONSUMERS_SHOWN = 4
+
+
+def inspect_model(content: BytesLike, globs: Sequence[str], as_json: bool) -> None:
+    """Reads no tensor's data, and so needs no data file."""
+    try:
+        outline = outline_of(ModelFile(Source(content)).model)
+    except UserError as error:
+        raise CompileError([error.diagnostic()]) from None
+    if as_json:
+        print(outline.model_dump_json(indent=2))
+        return
+
+    def is_wanted(each: Value | Node) -> bool:
+        return not globs or any(each.name == glob or fnmatchcase(each.name, glob) for glob in globs)
+
+    groups = {"input": outline.inputs, "output": outline.outputs, "initializer": outline.initializers}
+    groups["value"] = outline.values
+    named: list[Value | Node] = [*chain.from_iterable(groups.values()), *outline.nodes]
+    if globs and not any(map(is_wanted, named)):
+        fail(f"no name in the model matches {' or '.join(globs)}")
+    page = Page(cuts_tables=not globs)
+    if not globs:
+        _print_summary(page, outline)
+    for title, values in groups.items():
+        rows = [(each.name, _type(each), _consumers(each, is_whole=bool(globs))) for each in filter(is_wanted, values)]
+        page.table((title, "type", "read by"), rows)
+    page.table(
+        ("node", "op", "inputs -> outputs"),
+        [
+            (node.name, node.op, f"{', '.join(node.inputs)} -> {', '.join(node.outputs)}".strip())
+            for node in filter(is_wanted, outline.nodes)
+        ],
+    )
+
+
+def _print_summary(page: Page, outline: Outline) -> None:
+    opsets = ", ".join(f"{domain} {version}" for domain, version in outline.opsets.items())
+    page.line(f"ONNX model{f' from {outline.producer}' if outline.producer else ''}, opsets {opsets}", "bold")
+    ops = Counter(node.op for node in outline.nodes)
+    page.line(f"{ops.total()} nodes: {', '.join(f'{count} {op}' for op, count in ops.most_common())}")
+
+
+def _type(value: Value) -> str:
+    sizes = ", ".join("?" if size is None else str(size) for size in value.shape or [])
+    return (value.dtype or "?") + ("[...]" if value.shape is None else f"[{sizes}]")
+
+
+def _consumers(value: Value, is_whole: bool) -> str:
+    shown = value.consumers if is_whole else value.consumers[:_CONSUMERS_SHOWN]
+    return ", ".join(shown) + (f" and {more} more" if (more := len(value.consumers) - len(shown)) else "")

@@ -1,0 +1,129 @@
+"""How constants lie in an artifact, and how they are mapped from it."""
+
+import io
+import json
+import os
+import pickle
+import re
+import tracemalloc
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+
+import shardforge
+from compiler.ir.dtypes import DType
+from tests.harness import function_text
+from tests.onnx_files import X, affine
+
+WEIGHTS = "weights.safetensors"
+COLUMNS = 1 << 16
+WEIGHT_BYTES = 4 * 40 * COLUMNS
+
+
+@pytest.fixture(scope="module")
+def large():
+    model, expected = affine(COLUMNS)
+    return shardforge.compile(model.SerializeToString()), expected
+
+
+@pytest.fixture
+def path(large, tmp_path):
+    large[0].save(tmp_path / "large.zip")
+    return tmp_path / "large.zip"
+
+
+def resident_bytes(path):
+    mappings = re.findall(
+        rf"{re.escape(str(path))}\n.*?^Rss: +(\d+)", Path("/proc/self/smaps").read_text(), re.S | re.M
+    )
+    assert mappings
+    return 1024 * sum(map(int, mappings))
+
+
+def peak_of(action):
+    tracemalloc.start()
+    try:
+        action()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_constants_are_aligned_stored_once_and_readable_as_safetensors():
+    lookalikes = [[0] * 99, [0] * 98 + [1]]
+    constants = [([1, 0, 1], dtype) for dtype in DType] + [(each, "int8") for each in 2 * lookalikes]
+    body = "".join(f'R.const({values}, "{dtype}"), ' for values, dtype in constants)
+    artifact = shardforge.compile(function_text(f"({body})", {}))
+    assert [each.tolist() for each in shardforge.load(artifact)["main"]()] == [values for values, _ in constants]
+
+    file = artifact.read(WEIGHTS)
+    assert artifact.data.index(file) == 4096
+    stored = [
+        (each["dtype"], bytes(each["data"])) for name, each in safetensors.deserialize(file) if "constant" in name
+    ]
+    assert len(stored) == len(DType) + len(lookalikes)
+    assert {("BF16", b"\x80\x3f\0\0\x80\x3f"), ("BOOL", b"\1\0\1"), ("U16", b"\1\0\0\0\1\0")} < set(stored)
+    start = 8 + int.from_bytes(file[:8], "little")
+    table = json.loads(file[8:start])
+    assert {(start + each["data_offsets"][0]) % 64 for name, each in table.items() if "constant" in name} == {0}
+    assert zipfile.ZipFile(io.BytesIO(artifact.data)).testzip() is None
+
+
+def test_a_compile_makes_one_copy_of_the_weights():
+    content = affine(8 * COLUMNS)[0].SerializeToString()
+    assert peak_of(lambda: shardforge.compile(content)) < 1.5 * len(content)
+
+
+def test_loading_makes_no_copy_but_the_packed_one(large, path):
+    for source in (large[0], path):
+        assert peak_of(lambda source=source: shardforge.load(source)) < 1.5 * WEIGHT_BYTES
+
+
+def test_weights_that_were_packed_do_not_stay_resident(large, path):
+    program = shardforge.load(path)
+    np.testing.assert_array_equal(program["main"](X), large[1])
+    assert resident_bytes(path) < WEIGHT_BYTES / 2
+
+
+def test_a_mapped_artifact_is_an_artifact_like_any(large, path):
+    mapped = shardforge.Artifact.open(path)
+    mapped.save(path)
+    assert mapped.data == path.read_bytes() == pickle.loads(pickle.dumps(mapped)).data == large[0].data
+    assert mapped.read(WEIGHTS) == large[0].read(WEIGHTS)
+
+
+def test_a_file_in_use_may_be_touched_replaced_or_deleted(large, path):
+    main = shardforge.load(path)["main"]
+    other = shardforge.compile(function_text("x + x", {"x": X}))
+    for change in (lambda: os.utime(path, (1, 1)), lambda: other.save(path), path.unlink):
+        change()
+        np.testing.assert_array_equal(main(X), large[1])
+
+
+@pytest.mark.parametrize("size", [100, None])
+def test_a_file_that_is_overwritten_in_use_is_an_error_and_no_crash(large, path, size):
+    os.utime(path, (1, 1))  # as the clock of files may be too coarse to tell the two writes apart
+    main = shardforge.load(path)["main"]
+    path.write_bytes(bytes(size or large[0].size))
+    with pytest.raises(shardforge.ArtifactError, match="overwritten while in use"):
+        main(X)
+
+
+def test_a_changed_weight_is_refused(path):
+    with path.open("r+b") as file:
+        file.seek(WEIGHT_BYTES // 2)
+        file.write(b"flip")
+    with pytest.raises(shardforge.ArtifactError, match="safetensors does not match its checksum"):
+        shardforge.load(path)
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_an_artifact_that_was_zipped_anew_still_loads(large, path, compression):
+    with zipfile.ZipFile(path, "w", compression, compresslevel=1) as archive:
+        for name in (WEIGHTS, "model.so"):
+            archive.writestr(name, large[0].read(name))
+        archive.writestr("manifest.json", json.dumps(large[0].manifest))
+    np.testing.assert_array_equal(shardforge.load(path)["main"](X), large[1])
