@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: demo serve test lint bench bench-compile bench-models bench-service bench-sharding lock
+.PHONY: demo serve test test-models lint bench bench-compile bench-models bench-service bench-sharding lock
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
@@ -14,6 +14,10 @@ serve: .venv/has-base
 
 test: .venv/has-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+# These download a public model, and compare with ONNX Runtime.
+test-models: .venv/has-dev .venv/has-peers
+	$(BIN)/python -m pytest tests/models $(ARGS)
 
 lint: .venv/has-dev .venv/has-peers
 	$(BIN)/ruff check .

@@ -1,0 +1,72 @@
+"""A real model against ONNX Runtime. It is downloaded, so only `make test-models` runs this."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from huggingface_hub import hf_hub_download
+
+import shardforge
+from tests.harness import assert_close
+
+MESH = Path(__file__).parents[2] / "examples" / "minilm_mesh.json"
+SHAPES = [(1, 1), (1, 128), (3, 37), (2, 512)]
+
+
+def downloaded(name):
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx"))
+
+
+def sentences(batch, length):
+    """Each is shorter than the one before, and padded."""
+    ids = np.random.default_rng(0).integers(1000, 20000, (batch, length))
+    mask = (np.arange(length) < length // np.arange(1, batch + 1)[:, None]).astype("int64")
+    return {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return downloaded("model")
+
+
+@pytest.fixture(scope="module")
+def session(model):
+    return onnxruntime.InferenceSession(model)
+
+
+@pytest.fixture(scope="module")
+def whole(model):
+    return shardforge.load(shardforge.compile(model))["main"]
+
+
+@pytest.fixture(scope="module")
+def sharded(model):
+    return shardforge.load(shardforge.compile(model, mesh=json.loads(MESH.read_text())))["main"]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_one_artifact_serves_every_shape_on_one_device_or_two(shape, session, whole, sharded):
+    inputs = sentences(*shape)
+    (expected,) = session.run(None, inputs)
+    assert_close(whole(**inputs), expected)
+    assert_close(sharded(**inputs), expected)
+
+
+def test_each_layer_is_a_few_fused_kernels(whole):
+    schedules = [kernel.schedule for kernel in whole.info.kernels]
+    assert schedules.count("attention") == 6
+    assert len(schedules) <= 3 + 6 * 9
+
+
+def test_two_annotations_give_two_all_reduces_a_layer(sharded):
+    assert [collective.kind for collective in sharded.info.collectives] == ["all_reduce"] * 12
+
+
+def test_pinned_sizes(model, session):
+    inputs = sentences(2, 24)
+    pinned = shardforge.load(shardforge.compile(model, options={"shapes": {"input_ids": [2, 24]}}))["main"]
+    assert_close(pinned(**inputs), session.run(None, inputs)[0])
+    with pytest.raises(ValueError, match="input_ids"):
+        pinned(**sentences(2, 25))
