@@ -1,12 +1,12 @@
 """The client of a Shardforge service."""
 
-import io
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import IO, Any, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -145,23 +145,23 @@ class Client:
         return self.wait(job)
 
     def download(self, job: Job | str, on_transfer: OnTransfer | None = None) -> Artifact:
-        """The artifact, checked against its digest. Raises CompileError if the job failed."""
+        """The artifact, checked against its digest. Raises CompileError if the job failed.
+
+        A large one is not held in memory: it is mapped from a temporary file, which goes when the artifact does.
+        """
         if not (isinstance(job, Job) and job.ended):
             job = self.job(job)
         if job.state == "failed":
             raise CompileError(job.diagnostics)
-        received = io.BytesIO()
-        with self._reaching(), self._http.stream("GET", f"{_path(job)}/artifact") as reply:
-            self._check(reply)
-            expected = job.artifact or self.job(job).artifact
-            for piece in reply.iter_bytes():
-                received.write(piece)
-                if on_transfer and expected:
-                    on_transfer(received.tell(), expected.size)
-        data = received.getvalue()
-        if expected is None or digest_of(data) != expected.digest:
-            raise ServiceError(f"the artifact of job {job.id} came damaged: it does not have its digest")
-        return Artifact(data)
+        with tempfile.TemporaryFile() as file:
+            with self._reaching(), self._http.stream("GET", f"{_path(job)}/artifact") as reply:
+                self._check(reply)
+                expected = job.artifact or self.job(job).artifact
+                digest = digest_of(_saving(reply.iter_bytes(), file, expected.size if expected else 0, on_transfer))
+            if expected is None or digest != expected.digest:
+                raise ServiceError(f"the artifact of job {job.id} came damaged: it does not have its digest")
+            file.seek(0)
+            return Artifact(file)
 
     def stage(self, job: Job | str, stage: str) -> str:
         """The IR after one of the job's `stages`."""
@@ -231,6 +231,16 @@ class Client:
 
 def _path(job: Job | str) -> str:
     return f"/v1/jobs/{quote(job if isinstance(job, str) else job.id, safe='')}"
+
+
+def _saving(content: Iterator[bytes], file: IO[bytes], total: int, on_transfer: OnTransfer | None) -> Iterator[bytes]:
+    """The same pieces, each once it is in the file."""
+    for piece in content:
+        file.write(piece)
+        if on_transfer:
+            on_transfer(file.tell(), total)
+        yield piece
+    file.flush()
 
 
 def _event_data(reply: httpx.Response) -> Iterator[bytes]:

@@ -7,6 +7,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 X = np.arange(3 * 40, dtype="f4").reshape(3, 40) % 5
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 90387606\n"
 
 
 def model_of(nodes=(), inputs=(), outputs=(), initializers=(), **fields):

@@ -1,6 +1,7 @@
 """The two ways in which a command compiles a module: in this process, or on a server."""
 
 import re
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -64,9 +65,9 @@ def compile_on(client: Client, request: Request, name: str, line: ProgressLine, 
     line.show("downloading", job.stages)
     if dump_dir:
         _write_dumps(dump_dir, [(stage.name, client.stage(job, stage.name)) for stage in job.stages])
-    return Result(
-        None if job.state == "failed" else client.download(job, line.transfer), job.diagnostics, job.stages, job
-    )
+    with using_file(Path(tempfile.gettempdir()), "download to"):
+        artifact = None if job.state == "failed" else client.download(job, line.transfer)
+    return Result(artifact, job.diagnostics, job.stages, job)
 
 
 def _write_dumps(directory: Path, dumps: list[tuple[str, str]]) -> None:

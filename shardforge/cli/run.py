@@ -12,6 +12,8 @@ from shardforge.cli import arrays
 from shardforge.cli.exits import fail, prepare_output, using_file
 from shardforge.cli.inspect import ArtifactPath, open_artifact, parse_sizes
 from shardforge.cli.launcher import TransportName, as_one_job, launched_processes
+from shardforge.cli.profile import print_profile
+from shardforge.runtime.arrays import Array
 
 _DEFAULT_SIZE = 8
 
@@ -41,6 +43,9 @@ def run_command(
         TransportName | None,
         typer.Option(show_default="mpi under mpiexec, else threads", help="Run the ranks as threads, or as processes."),
     ] = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Call it again, and print the time of each launch.")
+    ] = False,
 ) -> None:
     """Call a function of an artifact once.
 
@@ -57,13 +62,17 @@ def run_command(
         artifact = open_artifact(path)
         if outputs and is_first:
             prepare_output(outputs, path, inputs)
-        entry = _choose_entry(list(artifact.info.functions), entry)
+        entry = _choose_entry([name for name, each in artifact.info.functions.items() if not each.internal], entry)
         try:
             function = shardforge.load(artifact, threads, transport)[entry]
-            arguments = _arguments(function.info.params, inputs, size or [], announce=is_first)
+            params = function.info.params
+            given = _arrays(params, inputs, size or [], announce=is_first)
+            arguments = arrays.assemble(params, iter(given))
             started = time.perf_counter()
             returned = function(*arguments)
             seconds = time.perf_counter() - started
+            # The first call has warmed the memory and the threads. Its caches are used, so this one gets new ones.
+            launches = function.profile(*arrays.assemble(params, iter(given))) if profile else []
         except (ValueError, TypeError, ArithmeticError, LookupError, MemoryError, RuntimeError) as error:
             fail(error)
         if not is_first:
@@ -76,19 +85,21 @@ def run_command(
         for name, array in results.items():
             print(f"{name}: {arrays.summarize(array)}")
         print(f"{entry} took {1000 * seconds:.2f} ms, with the preparation of its weights")
+        if profile:
+            print_profile(function.info.kernels, launches)
 
 
-def _arguments(params: list[ValueInfo], inputs: Path | None, asked: list[str], announce: bool) -> tuple[object, ...]:
+def _arrays(params: list[ValueInfo], inputs: Path | None, asked: list[str], announce: bool) -> list[Array]:
     wanted = arrays.leaves(params)
     if inputs:
         with using_file(inputs, "read"):
-            return arrays.assemble(params, iter(arrays.read_arrays(inputs, wanted)))
+            return arrays.read_arrays(inputs, wanted)
     symbols = arrays.symbols(wanted)
     sizes = dict.fromkeys(symbols, _DEFAULT_SIZE) | parse_sizes(asked, symbols)
     if announce:
         chosen = "".join(f", {name}={number}" for name, number in sizes.items())
         print(f"no --inputs given: using random ones (seed {arrays.SEED}{chosen})")
-    return arrays.assemble(params, iter(arrays.random_arrays(wanted, sizes)))
+    return arrays.random_arrays(wanted, sizes)
 
 
 def _choose_entry(names: list[str], asked: str | None) -> str:

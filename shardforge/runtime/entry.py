@@ -22,8 +22,6 @@ Measured = tuple[tuple[str, int], ...]
 Shards = Mapping[str, Sequence[Array]]
 """Each rank's part of some buffers, by name."""
 
-_CONSTANTS, _PREPARED = "<constants>", "<prepared>"
-
 
 @dataclass(frozen=True)
 class Sizing:
@@ -35,7 +33,7 @@ class Sizing:
 
 
 class Entry:
-    """Buffers that are no parameters go by names that no parameter can have."""
+    """Buffers that are no parameters go by names that no parameter has."""
 
     def __init__(self, name: str, info: FunctionInfo, library: Library, constants: Array) -> None:
         # An internal function fails in the name of the one that it serves.
@@ -44,15 +42,18 @@ class Entry:
         self.ranks = Ranks(info, library.transport)
         self.memory = Recycler()
         self.params = {leaf.name: leaf for param in info.params for leaf in param.leaves()}
-        self.results = {f"<{leaf.name}>": leaf for result in info.results for leaf in result.leaves()}
-        self.read_by_run = {*info.native.read_by_run, _PREPARED}
+        # A graph's names may be any text, so no fixed prefix would do.
+        own = "<" * (1 + max((name.count("<") for name in self.params), default=0))
+        constants_name, prepared_name = f"{own}constants", f"{own}prepared"
+        self.results = {f"{own}result {leaf.name}": leaf for result in info.results for leaf in result.leaves()}
+        self.read_by_run = {*info.native.read_by_run, prepared_name}
         self._library = library
-        self._constants = {_CONSTANTS: [constants] * len(self.ranks.local)}
+        self._constants = {constants_name: [constants] * len(self.ranks.local)}
         self._prepared = {
-            _PREPARED: ValueInfo(name="", kind="tensor", shape=[info.native.prepared_bytes], dtype="uint8")
+            prepared_name: ValueInfo(name="", kind="tensor", shape=[info.native.prepared_bytes], dtype="uint8")
         }
         passed = self.params | self.results
-        self._slots = [*(name for name, value in passed.items() if value.has_buffer), _CONSTANTS, _PREPARED]
+        self._slots = [*(name for name, value in passed.items() if value.has_buffer), constants_name, prepared_name]
         # The first name of each cache, by its place in the table. Those of the parameters come first.
         self._caches: dict[int | None, str] = {}
         for leaf_name, leaf in passed.items():

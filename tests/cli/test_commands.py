@@ -11,6 +11,8 @@ from typer.testing import CliRunner
 import shardforge
 from compiler.pipeline import STAGES
 from shardforge.cli import app
+from shardforge.runtime.function import Function
+from tests.harness import function_text
 from tests.service import modules
 
 X, W = np.arange(12, dtype="f4").reshape(3, 4), np.arange(24, dtype="f4").reshape(4, 6)
@@ -140,7 +142,33 @@ def main(cache: R.Any, x: R.Tensor(("n", 4), "float32"), count: R.Prim(value="n"
     np.savez("in.npz", in0=X, in1=3, gain=2.0)
     assert cli("run", "step.zip", "--inputs=in.npz", "--outputs=out.npz").exit_code == 0
     assert [each.tolist() for each in np.load("out.npz").values()] == [(2 * X).tolist(), 3, 3]
-    assert "out2: int64[], min 5," in cli("run", "step.zip", "--size=n=5").stdout
+    assert "out2: int64[], min 5," in cli("run", "step.zip", "--size=n=5", "--profile").stdout
+
+
+def test_run_prints_the_time_of_each_launch_and_the_sums_by_schedule(monkeypatch):
+    source = function_text("R.nn.softmax(R.matmul(R.nn.softmax(x), w))", {"x": X, "w": W})
+    shardforge.compile(source).save("m.zip")
+    kernels = shardforge.Artifact.open("m.zip").info.functions["main"].kernels
+    assert [kernel.schedule for kernel in kernels] == ["row_reduction", "matmul", "row_reduction"]
+    assert "share" not in cli("run", "m.zip").stdout
+
+    monkeypatch.setattr(Function, "profile", lambda *_: [0.001, 0.005, 0.002])
+    rows = [line.split()[:4] for line in cli("run", "m.zip", "--profile").stdout.splitlines()[3:] if line]
+    assert rows == [
+        ["ms", "share", "kernel", "schedule"],
+        ["1.000", "12.5%", kernels[0].name, "row_reduction"],
+        ["5.000", "62.5%", kernels[1].name, "matmul"],
+        ["2.000", "25.0%", kernels[2].name, "row_reduction"],
+        ["ms", "share", "launches", "schedule"],
+        ["5.000", "62.5%", "1", "matmul"],
+        ["3.000", "37.5%", "2", "row_reduction"],
+        ["8.000", "100.0%", "3", "all"],
+    ]
+
+
+def test_a_profile_has_a_time_for_each_launch(compiled):
+    main = shardforge.load(compiled)["main"]
+    assert [seconds > 0 for seconds in main.profile(X, w=W)] == [True] * len(main.info.kernels)
 
 
 def test_inspect_shows_the_plan(artifact, compiled):

@@ -2,17 +2,19 @@
 
 import io
 import json
+import random
 import subprocess
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import TensorProto, helper, numpy_helper
 
 import shardforge
 from tests.cli.test_commands import cli, folder, where
 from tests.compiler.codegen.test_artifact import CC, STRICT
+from tests.compiler.frontend.onnx import models
 from tests.onnx_files import X, affine, model_of, save, take_out
 
 __all__ = ["folder", "where"]
@@ -45,6 +47,57 @@ def test_awkward_names_reach_neither_the_sizes_nor_the_header(expected):
     zipfile.ZipFile(io.BytesIO(artifact.data)).extract("model.h")
     Path("use.c").write_text('#include "model.h"\nshardforge_main_buffers buffers = {.input_1 = 0, .onnx_Add_0 = 0};\n')
     assert subprocess.run([*CC, *STRICT, "-c", "use.c"]).returncode == 0
+
+
+def test_any_text_may_name_a_parameter_or_a_result():
+    names = [
+        "input.1",
+        "input_1",
+        "/a/b:0",
+        "class",
+        "int",
+        "self",
+        "0",
+        "größe",
+        "a=b */",
+        "<prepared>",
+        "<constants>",
+    ]
+    results = ["constants", "prepared", "result"]
+    nodes = [helper.make_node("Concat", names, ["all"], axis=0)]
+    nodes += [
+        helper.make_node(op, ["all", "w"], [name]) for op, name in zip(["Add", "Mul", "Sub"], results, strict=True)
+    ]
+    w = np.arange(2 * len(names), dtype="f4")
+    inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [None]) for name in names]
+    outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in results]
+    save(model_of(nodes, inputs, outputs, [numpy_helper.from_array(w, "w")]), Path("m.onnx"))
+    assert cli("compile", "m.onnx", *(f"--shape={name}=2" for name in names)).exit_code == 0
+
+    arguments = {name: np.float32([place, -place]) for place, name in enumerate(names)}
+    whole = np.concatenate(list(arguments.values()))
+    expected, main = [whole + w, whole * w, whole - w], shardforge.load("m.zip")["main"]
+    np.testing.assert_array_equal(main(**arguments), expected)
+    np.testing.assert_array_equal(main.bind(**arguments)(), expected)
+
+    with zipfile.ZipFile("in.npz", "w") as stored:  # savez has a `self` of its own
+        for name, array in arguments.items():
+            with stored.open(f"{name}.npy", "w") as file:
+                np.save(file, array)
+    assert cli("run", "m.zip", "--inputs=in.npz", "--outputs=out.npz").exit_code == 0
+    np.testing.assert_array_equal(list(np.load("out.npz").values()), expected)
+
+    zipfile.ZipFile("m.zip").extract("model.h")
+    Path("use.c").write_text('#include "model.h"\nshardforge_main_buffers buffers = {.a_b_0 = 0, .gr_e = 0};\n')
+    assert subprocess.run([*CC, *STRICT, "-c", "use.c"]).returncode == 0
+
+
+def test_run_measures_sizes_that_come_with_the_data_but_offers_no_such_function():
+    text = "(float[6] x, int64[1] start, int64[1] end) => (float[n] y) { y = Slice(x, start, end) }"
+    shardforge.compile(models.model(text).SerializeToString()).save("m.zip")
+    np.savez("in.npz", x=np.arange(6, dtype="f4"), start=[1], end=[4])
+    assert "out0: float32[3], min 1, mean 2, max 3" in cli("run", "m.zip", "--inputs=in.npz", "--profile").stdout
+    assert cli("run", "m.zip", "--entry=other").stderr.endswith("one of: main\n")
 
 
 def test_a_terminal_gets_a_bar_for_the_transfers(expected, service):
@@ -104,3 +157,18 @@ def test_a_bad_file_gets_a_clear_error(expected, command, status, words):
     Path("page.onnx").write_text("<html>")
     done = cli(*command.split())
     assert (done.exit_code, words in done.stderr) == (status, True), done.stderr
+
+
+def test_a_model_with_changed_bytes_compiles_or_is_refused_and_never_meets_a_bug():
+    model, _ = affine(columns=2)
+    model.doc_string = ""
+    save(model, Path("m.onnx"), take_out(model, "w", "w"))
+    original, chance, statuses = model.SerializeToString(), random.Random(0), set()
+    for _ in range(200):
+        content, place = bytearray(original), chance.randrange(len(original))
+        content[place] = chance.choice([chance.randrange(256), content[place] ^ 1 << chance.randrange(8)])
+        Path("m.onnx").write_bytes(content)
+        done = cli("compile", "m.onnx")
+        assert "internal compiler error" not in done.stderr, content
+        statuses.add((done.exit_code, cli("inspect", "m.onnx").exit_code))
+    assert statuses == {(0, 0), (1, 0), (1, 2)}

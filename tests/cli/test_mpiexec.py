@@ -38,9 +38,9 @@ def folder(artifact, tmp_path):
 
 
 def test_results_are_printed_and_saved_once(artifact, folder):
-    done = mpiexec((2, "-m", "shardforge", *RUN, "in.npz"), cwd=folder)
+    done = mpiexec((2, "-m", "shardforge", *RUN, "in.npz", "--profile"), cwd=folder)
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.count("out0: float32[3, 4]") == 1
+    assert done.stdout.count("out0: float32[3, 4]") == done.stdout.count("launches") == 1
     np.testing.assert_array_equal(np.load(folder / "out.npz")["out0"], shardforge.load(artifact)["main"](X, W))
 
 

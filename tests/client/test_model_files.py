@@ -8,8 +8,10 @@ import pytest
 
 import shardforge
 from api_schemas.jobs import digest_of
+from shardforge.client import ServiceError
 from shardforge.model_files import read_source
-from tests.onnx_files import X, affine, save, take_out
+from tests.onnx_files import POINTER, X, affine, save, take_out
+from tests.runtime.test_weights import peak_of
 from tests.service import modules
 from tests.service.fixtures import BLOB_LIMIT, REQUEST_LIMIT
 
@@ -37,6 +39,21 @@ def test_one_error_lists_every_data_file_that_is_missing(compile, tmp_path):
     for source in (save(model, tmp_path / "m.onnx"), model.SerializeToString()):
         with pytest.raises(shardforge.CompileError, match=r"(?s)'a.data' is missing.*as a path.*'b.data' is missing"):
             compile(source)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [(None, "is missing"), (b"", "is truncated"), (bytes(99), "is truncated"), (POINTER, "is a Git LFS")],
+)
+def test_a_faulty_data_file_is_named_once_among_the_other_faults(compile, content, words, tmp_path):
+    model, _ = affine()
+    take_out(model, "w", "w")
+    model.graph.node[1].op_type = "Addd"
+    with pytest.raises(shardforge.CompileError) as caught:
+        compile(save(model, tmp_path / "m.onnx", {} if content is None else {"w": content}))
+    of_file, of_node = caught.value.diagnostics
+    assert (of_file.message.startswith(f"the data file 'w' {words}"), of_file.node) == (True, None)
+    assert of_node.node == "Addd_1"
 
 
 @pytest.mark.parametrize("location", ["{outside}", "../secret", "sub/../../secret", "..\\secret", "C:\\secret", "link"])
@@ -93,6 +110,30 @@ def test_data_goes_up_once_and_is_part_of_the_cache_key(client, tmp_path):
     assert (changed.cached, told[-1][1]) == (False, len(files["w"]))
     np.testing.assert_array_equal(result_of(client.download(changed, lambda *counts: told.append(counts))), expected)
     assert told[-1] == (changed.artifact.size, changed.artifact.size)
+
+
+def test_a_large_download_is_not_held_in_memory(client):
+    job = client.wait(client.submit(affine(24_000)[0].SerializeToString()))
+    assert peak_of(lambda: client.download(job)) < job.artifact.size / 2
+
+
+def test_data_over_the_limit_of_the_server_is_refused_with_the_remedy(client, tmp_path):
+    model, _ = affine(BLOB_LIMIT // 16)
+    with pytest.raises(ServiceError, match="SHARDFORGE_MAX_BLOB_SIZE") as caught:
+        client.submit(save(model, tmp_path / "m.onnx", take_out(model, "w", "w")))
+    assert caught.value.status == 413
+
+
+def test_json_names_the_data_and_pins_a_shape(client, http):
+    model, expected = affine()
+    data, content = take_out(model, "w", "w")["w"], model.SerializeToString()
+    for blob in (content, data):
+        assert http.put(f"/v1/blobs/{digest_of(blob)}", content=blob).is_success
+    module = {"blob": digest_of(content), "files": {"w": digest_of(data)}}
+    reply = http.post("/v1/jobs", json={"module": module, "options": {"shapes": {"input.1": [3, 40]}}})
+    artifact = client.download(client.wait(reply.json()["id"]))
+    assert artifact.info.functions["main"].results[0].shape == [3, 48]
+    np.testing.assert_array_equal(result_of(artifact), expected)
 
 
 def test_a_form_brings_a_model_of_any_size_with_its_data(client, http):

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from api_schemas.diagnostics import CompileError, Diagnostic
 from compiler.errors import Location, UserError
+from compiler.frontend.onnx.file import DataFileError
 
 _MOST_PLACES = 10
 """A cause is listed for so many nodes, so that one that is in every layer does not bury the others."""
@@ -19,6 +20,8 @@ class Faults:
         """A fault ends the block, and is noted as one of `subject`."""
         try:
             yield
+        except DataFileError as error:
+            self._places[error.message, error.hint] = {None: None}
         except UserError as error:
             self._places.setdefault((f"{subject}: {error.message}", error.hint), {})[location] = None
 

@@ -47,6 +47,10 @@ _FREE_TEXT = ("doc_string", "producer_name", "producer_version", "value")
 _FETCH_AGAIN = "download or export it again"
 
 
+class DataFileError(UserError):
+    """A fault of a data file as a whole, and not of the tensor that came upon it."""
+
+
 class ModelFile:
     """Large tensors are not copied into `model`: it marks them as external, and only `array` can read them."""
 
@@ -56,10 +60,7 @@ class ModelFile:
         self.model = _parse(self._content)
 
     def array(self, tensor: TensorProto) -> NDArray[Any]:
-        """Read-only, and possibly unaligned. A tensor of 4-bit integers comes flat, as its packed bytes.
-
-        A fault in a data file as a whole reads the same for all its tensors, so that it can be reported once.
-        """
+        """Read-only, and possibly unaligned. A tensor of 4-bit integers comes flat, as its packed bytes."""
         if tensor.data_type not in _DTYPES:
             raise UserError(f"{_title(tensor)} has the element type {_type_name(tensor)}, which is not supported")
         if tensor.HasField("segment"):
@@ -101,7 +102,7 @@ class ModelFile:
         # Like ONNX Runtime, take a length of 0 as none given.
         length = _byte_count(tensor, "length", entries.get("length", "0")) or needed
         if offset + length > len(file):
-            raise UserError(
+            raise DataFileError(
                 f"the data file {location!r} is truncated: the model has tensors beyond its {len(file)} bytes",
                 f"{_FETCH_AGAIN}, together with the model",
             )
@@ -109,13 +110,13 @@ class ModelFile:
 
     def _data_file(self, location: str) -> memoryview:
         if location not in self._files:
-            raise UserError(
+            raise DataFileError(
                 f"the data file {location!r} is missing",
                 "keep it beside the model, and give the model as a path, not as bytes; "
                 "over HTTP, name it in module.files or send it as a part of the form",
             )
         if is_lfs_pointer(file := memoryview(self._files[location])):
-            raise UserError(f"the data file {location!r} is a Git LFS pointer, not the data", LFS_HINT)
+            raise DataFileError(f"the data file {location!r} is a Git LFS pointer, not the data", LFS_HINT)
         return file
 
 

@@ -16,9 +16,8 @@ from api_schemas.sources import Source, is_onnx
 from compiler.errors import UserError
 from compiler.frontend.onnx.file import ModelFile
 from compiler.ir.dtypes import DType
-from tests.onnx_files import affine, model_of, point_at, take_out
+from tests.onnx_files import POINTER, affine, model_of, point_at, take_out
 
-POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 90387606\n"
 LARGE = np.arange(3000, dtype="f4")
 
 

@@ -1,0 +1,29 @@
+"""The tables of `shardforge run --profile`."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from api_schemas.manifest import KernelInfo
+from shardforge.cli.inspect import kernel_cells
+from shardforge.cli.page import Page
+
+
+def print_profile(kernels: Sequence[KernelInfo], launches: Sequence[float]) -> None:
+    """The seconds of the launches in their order, and then summed by schedule, with the slowest first."""
+    total, page = sum(launches), Page(cuts_tables=False)
+
+    def time_cells(seconds: float) -> tuple[str, str]:
+        return f"{1000 * seconds:8.3f}", f"{seconds / (total or 1):6.1%}"
+
+    by_schedule: defaultdict[str, list[float]] = defaultdict(list)
+    for kernel, seconds in zip(kernels, launches, strict=True):
+        by_schedule[kernel.schedule].append(seconds)
+    headings = ("ms".rjust(8), "share".rjust(6))
+    page.table(
+        (*headings, "kernel", "schedule", "ops"),
+        [(*time_cells(seconds), *kernel_cells(kernel)) for kernel, seconds in zip(kernels, launches, strict=True)],
+    )
+    groups = [*sorted(by_schedule.items(), key=lambda group: -sum(group[1])), ("all", launches)]
+    page.table(
+        (*headings, "launches", "schedule"), [(*time_cells(sum(times)), len(times), name) for name, times in groups]
+    )
