@@ -58,7 +58,9 @@ class Workload:
             [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
             [numpy_helper.from_array(array, name) for name, array in self.module()[1].items()],
         )
-        return bytes(helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 23)]).SerializeToString())
+        return bytes(
+            helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 23)]).SerializeToString()
+        )
 
 
 def _gelu(x: Array) -> Array:

@@ -21,6 +21,12 @@ _NAME = "softmax_sum"
 
 def softmax_sum(key: Axis, score: Expr, value: Expr, zero_for_nan: bool = False) -> Expr:
     """`sum(softmax(score) * value)` over `key`. The softmax is NaN if a score is, or if all are -inf."""
+    _, mass, total = softmax_state(key, score, value)
+    return select(mass > 0, total / mass, 0) if zero_for_nan else total / mass
+
+
+def softmax_state(key: Axis, score: Expr, value: Expr) -> tuple[Expr, ...]:
+    """The peak of the scores, the sum of the weights `exp(score - finite_shift(peak))`, and the weighted sum."""
     dtype = score.dtype
     state, element = (tuple(Var(dtype, f"{name}{side}") for name in ("peak", "mass", "sum")) for side in (1, 2))
     peak = apply("max", state[0], element[0])
@@ -28,8 +34,7 @@ def softmax_sum(key: Axis, score: Expr, value: Expr, zero_for_nan: bool = False)
     step = peak, state[1] * left + element[1] * right, state[2] * left + element[2] * right
     start = tuple(const(number, dtype) for number in (-math.inf, 0, 0))
     reduction = Reduction(Reducer(_NAME, state, element, step, True), (key,), start, (score, const(1, dtype), value))
-    _, mass, total = reduction.results
-    return select(mass > 0, total / mass, 0) if zero_for_nan else total / mass
+    return reduction.results
 
 
 def finite_shift(peak: Expr) -> Expr:

@@ -1,26 +1,133 @@
 """Attention. Queries are `(batch, length, heads, depth)`; keys and values may have fewer heads, shared in groups."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from compiler.errors import UserError
-from compiler.ir.arithmetic import rsqrt
+from compiler.ir.arithmetic import exp, rsqrt
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Axis, Index, maximum, minimum
 from compiler.ir.reductions import monoid
-from compiler.ir.scalar import Expr, as_index, at_most, below, cast, checked, equal, index_value, same, select, widen
-from compiler.ir.shapes import shape_text
-from compiler.ir.softmax_sum import softmax_sum
+from compiler.ir.scalar import (
+    Expr,
+    apply,
+    as_index,
+    at_most,
+    below,
+    cast,
+    checked,
+    equal,
+    index_value,
+    same,
+    select,
+    widen,
+)
+from compiler.ir.shapes import Shape, shape_text
+from compiler.ir.softmax_sum import finite_shift, softmax_state
 from compiler.ops.elementwise import astype
 from compiler.ops.layout import broadcast_to, reshape_exactly
 from compiler.ops.operands import float_dtype
 from compiler.ops.registry import op
-from compiler.ops.tensor import Check, Indices, Tensor, compute, require
+from compiler.ops.statistics import reduce
+from compiler.ops.tensor import Check, Indices, Tensor, compute, pointwise, require
 
 CausalMask: TypeAlias = Literal["TopLeft", "BottomRight"] | None
 Span: TypeAlias = tuple[Index, Index]
 """The first of some rows, and the one after the last."""
+Visibility: TypeAlias = Callable[[Index, Index], Span]
+"""From a sequence of the batch and one of its queries, to the keys that this sees."""
+ScoringStep: TypeAlias = Literal["scaled", "capped", "masked", "normalised"]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The scores are scaled, capped, and then masked. A query whose scores are all -inf gives zeros.
+
+    The heads that share a key get an axis of their own, so that they are rows of one product with it.
+    """
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    visible: Visibility
+    scale: float | None = None
+    softcap: float = 0
+    biases: tuple[Tensor, ...] = ()
+    """Each broadcasts to `(batch, heads, queries, keys)`."""
+    sinks: Tensor | None = None
+    """For each head, the score of one more key, whose value is zero."""
+
+    def __post_init__(self) -> None:
+        self._checks()
+
+    def result(self, checks: tuple[Check, ...] = ()) -> Tensor:
+        """In one pass over the keys."""
+        (batch, length, heads, _), (_, keys, key_heads, depth) = self.query.shape, self.value.shape
+        j = Axis("j", keys)
+
+        def element(i: Indices) -> Expr:
+            b, row, key_head, member, column = i
+            score = self._score("masked", (b, key_head, member, row, j))
+            peak, mass, total = softmax_state(j, score, widen(self.value[b, j, key_head, column]))
+            if self.sinks:
+                mass += exp(cast(self.sinks[key_head * self._group + member], mass.dtype) - finite_shift(peak))
+            return _share(total, mass)
+
+        grouped = compute((batch, length, key_heads, self._group, depth), element, self._checks() + checks)
+        return astype(reshape_exactly(grouped, (batch, length, heads, depth)), self.query.dtype)
+
+    def scores(self, after: ScoringStep) -> Tensor:
+        """All of them, as `(batch, heads, queries, keys)`, and not yet rounded to a half type."""
+        if after == "normalised":
+            assert not self.sinks
+            masked = self.scores("masked")
+            raised = pointwise(lambda x, peak: exp(x - finite_shift(peak)), masked, reduce("max", masked, (3,), True))
+            return pointwise(_share, raised, reduce("sum", raised, (3,), True))
+        batch, _, length, keys = self._table
+        shape = batch, self.key.shape[2], self._group, length, keys
+        return reshape_exactly(compute(shape, lambda i: self._score(after, i), self._checks()), self._table)
+
+    @property
+    def _group(self) -> Index:
+        return self.query.shape[2] // self.key.shape[2]
+
+    @property
+    def _table(self) -> Shape:
+        return self.query.shape[0], self.query.shape[2], self.query.shape[1], self.key.shape[1]
+
+    def _score(self, after: ScoringStep, at: Indices) -> Expr:
+        b, key_head, member, row, j = at
+        head, k = key_head * self._group + member, Axis("k", self.query.shape[3])
+        score = monoid("sum", [k], widen(self.query[b, row, head, k]) * widen(self.key[b, j, key_head, k]))
+        score *= rsqrt(cast(index_value(maximum(k.extent, 1)), score.dtype)) if self.scale is None else self.scale
+        if after != "scaled" and self.softcap:
+            score = apply("tanh", score / self.softcap) * self.softcap
+        if after != "masked":
+            return score
+        for bias in self.biases:
+            score += cast(broadcast_to(bias, self._table)[b, head, row, j], score.dtype)
+        first, end = self.visible(b, row)
+        return select(at_most(first, j) & below(j, end), score, -math.inf)
+
+    def _checks(self) -> tuple[Check, ...]:
+        query, key, value = operands = self.query, self.key, self.value
+        float_dtype(*operands)
+        message = f"the query, key and value do not fit together: {', '.join(shape_text(x.shape) for x in operands)}"
+        hint = (
+            "they are (b, s, heads, d), (b, s_kv, kv_heads, d) and (b, s_kv, kv_heads, d_v), and kv_heads divides heads"
+        )
+        if any(len(each.shape) != 4 for each in operands) or key.shape[2] == 0:
+            raise UserError(message, hint)
+        fits = same(query.shape[0], key.shape[0]) & same(query.shape[3], key.shape[3])
+        for dim in range(3):
+            fits &= same(key.shape[dim], value.shape[dim])
+        return require(fits & same(self._group * key.shape[2], query.shape[2]), message, hint)
+
+
+def _share(part: Expr, mass: Expr) -> Expr:
+    return select(equal(mass, 0), 0, part / mass)
 
 
 @op("nn.attention", "nn.attention_bias")
@@ -34,15 +141,13 @@ def attention(
     window_size: int | None = None,
 ) -> Tensor:
     """`bias` broadcasts to `(batch, heads, queries, keys)`. A query that sees no key gives zeros."""
-    checks = _check_shapes(query, key, value)
     if bias is not None:
         float_dtype(bias)
-        bias = broadcast_to(bias, (query.shape[0], query.shape[2], query.shape[1], key.shape[1]))
 
-    def visible(row: Index) -> Span:
+    def visible(_: Index, row: Index) -> Span:
         return _visible(row, (0, query.shape[1]), (0, key.shape[1]), causal_mask, window_size)
 
-    return _attend(query, key, value, bias, scale, visible, checks)
+    return Attention(query, key, value, visible, scale, biases=(bias,) if bias else ()).result()
 
 
 @op("nn.attention_var_len")
@@ -60,17 +165,15 @@ def attention_var_len(
 ) -> Tensor:
     """Sequence `n` is the rows from `seqstart[n]` to `seqstart[n + 1]`, and attends alone. Later rows give zeros."""
     key_starts = seqstart_k or seqstart_q
-    checks = _check_shapes(queries, keys, values)
     for starts in (seqstart_q, key_starts):
         if len(starts.shape) != 1 or not starts.dtype.is_integer:
             found = f"{starts.dtype} of shape {shape_text(starts.shape)}"
             raise UserError(f"seqstart must be a vector of integers, not {found}", "it holds each sequence's first row")
     last = seqstart_q.shape[0] - 1
     message = "the two seqstart vectors must have one length, of at least 1"
-    checks += require(same(key_starts.shape[0], last + 1) & at_most(0, last), message, "end each with the row count")
-    checks += require(same(queries.shape[0], 1), "the batch size must be 1", "lay the sequences end to end")
+    checks = require(same(key_starts.shape[0], last + 1) & at_most(0, last), message, "end each with the row count")
 
-    def visible(row: Index) -> Span:
+    def visible(_: Index, row: Index) -> Span:
         n = Axis("n", last)
         before = monoid("sum", [n], cast(cast(seqstart_q[n + 1], DType.INT64) <= index_value(row), DType.INT64))
         is_valid = _ascends(seqstart_q, queries.shape[1], "q") & _ascends(key_starts, keys.shape[1], "k")
@@ -79,26 +182,15 @@ def attention_var_len(
         spans = ((as_index(each[sequence]), as_index(each[following])) for each in (seqstart_q, key_starts))
         return _visible(row, next(spans), next(spans), causal_mask, window_size)
 
-    return _attend(queries, keys, values, None, scale, visible, checks)
+    within_sequences = Attention(queries, keys, values, visible, scale)
+    checks += require(same(queries.shape[0], 1), "the batch size must be 1", "lay the sequences end to end")
+    return within_sequences.result(checks)
 
 
 def _ascends(starts: Tensor, rows: Index, name: str) -> Expr:
     n = Axis(name, last := starts.shape[0] - 1)
     ends_inside = cast(starts[last], DType.UINT64) <= cast(index_value(rows), DType.UINT64)
     return equal(starts[0], 0) & monoid("all", [n], starts[n] <= starts[n + 1]) & ends_inside
-
-
-def _check_shapes(query: Tensor, key: Tensor, value: Tensor) -> tuple[Check, ...]:
-    float_dtype(query, key, value)
-    shapes = ", ".join(shape_text(each.shape) for each in (query, key, value))
-    message = f"the query, key and value do not fit together: {shapes}"
-    hint = "they are (b, s, heads, d), (b, s_kv, kv_heads, d) and (b, s_kv, kv_heads, d_v), and kv_heads divides heads"
-    if any(len(each.shape) != 4 for each in (query, key, value)) or key.shape[2] == 0:
-        raise UserError(message, hint)
-    fits = same(query.shape[0], key.shape[0]) & same(query.shape[3], key.shape[3])
-    for dim in range(3):
-        fits &= same(key.shape[dim], value.shape[dim])
-    return require(fits & same(query.shape[2] // key.shape[2] * key.shape[2], query.shape[2]), message, hint)
 
 
 def _visible(row: Index, queries: Span, keys: Span, causal_mask: CausalMask, window_size: int | None) -> Span:
@@ -114,32 +206,3 @@ def _visible(row: Index, queries: Span, keys: Span, causal_mask: CausalMask, win
         diagonal += maximum(surplus, -surplus)
     first = keys[0] if window_size is None else maximum(keys[0], diagonal + 1 - window_size)
     return first, minimum(keys[1], diagonal + 1)
-
-
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor | None,
-    scale: float | None,
-    visible: Callable[[Index], Span],
-    checks: Sequence[Check],
-) -> Tensor:
-    """The heads that share a key get an axis of their own, so that they are rows of one product with it."""
-    (batch, length, heads, depth), (_, keys, key_heads, value_depth) = query.shape, value.shape
-    group, wide = heads // key_heads, query.dtype.wide
-    j, k = Axis("j", keys), Axis("k", depth)
-
-    def element(i: Indices) -> Expr:
-        b, row, key_head, member, column = i
-        head = key_head * group + member
-        score = monoid("sum", [k], widen(query[b, row, head, k]) * widen(key[b, j, key_head, k]))
-        score *= rsqrt(cast(index_value(maximum(depth, 1)), wide)) if scale is None else scale
-        if bias is not None:
-            score += cast(bias[b, head, row, j], wide)
-        first, end = visible(row)
-        masked = select(at_most(first, j) & below(j, end), score, -math.inf)
-        return select(below(first, end), softmax_sum(j, masked, widen(value[b, j, key_head, column])), 0)
-
-    grouped = compute((batch, length, key_heads, group, value_depth), element, checks)
-    return astype(reshape_exactly(grouped, (batch, length, heads, value_depth)), query.dtype)

@@ -5,8 +5,8 @@ from compiler.ir.dtypes import DType
 from compiler.ir.scalar import Expr, cast, same
 from compiler.ir.shapes import shape_text
 from compiler.ops.elementwise import astype
-from compiler.ops.layout import permute_dims
-from compiler.ops.operands import common_dtype, number_dtype
+from compiler.ops.layout import along, permute_dims
+from compiler.ops.operands import common_dtype, dimension, number_dtype
 from compiler.ops.registry import op
 from compiler.ops.tensor import Indices, Tensor, accumulate, broadcast_shapes, pointwise, require, stretched
 
@@ -52,6 +52,14 @@ def linear(data: Tensor, weight: Tensor, bias: Tensor | None = None, out_dtype: 
         return result
     common_dtype(result, bias)
     return pointwise(lambda x, offset: x + offset, result, bias)
+
+
+def with_bias(x: Tensor, bias: Tensor | None, axis: int = -1) -> Tensor:
+    """Plus a vector that lies along an axis, if there is one."""
+    if bias is None:
+        return x
+    laid_out = along("the bias", bias, x, (dimension(axis, len(x.shape)),))
+    return pointwise(lambda value, offset: value + cast(offset, x.dtype), x, laid_out)
 
 
 @op("outer")

@@ -3,7 +3,7 @@
 from compiler.errors import UserError
 from compiler.ir.arithmetic import clamp
 from compiler.ir.dtypes import DType
-from compiler.ir.scalar import Expr, apply, cast, index_value
+from compiler.ir.scalar import Expr, apply, cast, index_value, widen
 from compiler.ir.shapes import Shape, flatten
 from compiler.ops.layout import per_channel
 from compiler.ops.operands import float_dtype, number_dtype
@@ -11,6 +11,18 @@ from compiler.ops.registry import op
 from compiler.ops.tensor import Indices, Tensor, compute, pointwise
 
 _LARGEST_FLOAT16 = 65504
+
+
+def encode(steps: Expr, zero: Expr, dtype: DType) -> Expr:
+    """The code that is nearest to so many steps from `zero`. Ties go to an even number of steps."""
+    code = apply("round", widen(steps)) + cast(zero, steps.dtype.wide)
+    return cast(clamp(code, dtype.lowest, dtype.highest), dtype)
+
+
+def decode(code: Expr, step: Expr, zero: Expr, dtype: DType) -> Expr:
+    """`(code - zero) * step`. A half type is computed in float32."""
+    wide = dtype.wide
+    return cast((cast(code, wide) - cast(zero, wide)) * cast(step, wide), dtype)
 
 
 def _parameters(data: Tensor, scale: Tensor, zero_point: Tensor, axis: int) -> tuple[Tensor, Tensor]:
@@ -27,8 +39,7 @@ def quantize(data: Tensor, scale: Tensor, zero_point: Tensor, axis: int = -1, ou
         raise UserError(f"cannot quantize to {out_dtype}", "out_dtype must be int8, uint8, int16 or uint16")
 
     def element(value: Expr, step: Expr, zero: Expr) -> Expr:
-        code = apply("round", cast(value, wide) / cast(step, wide)) + cast(zero, wide)
-        return cast(clamp(code, out_dtype.lowest, out_dtype.highest), out_dtype)
+        return encode(cast(value, wide) / cast(step, wide), zero, out_dtype)
 
     return pointwise(element, data, *_parameters(data, scale, zero_point, axis))
 
@@ -60,8 +71,9 @@ def unpack_bits(packed: Tensor, shape: Shape, bits: int, dtype: DType) -> Tensor
 
     def element(i: Indices) -> Expr:
         place = flatten(i[kept:], shape[kept:])
-        shift = cast(index_value(place % per_byte * bits), DType.UINT8)
-        code = cast(packed[(*i[:kept], place // per_byte)] >> shift & 2**bits - 1, dtype)
-        return (code ^ 2 ** (bits - 1)) - 2 ** (bits - 1) if dtype.is_signed else code
+        # In 32 bits, since x86 cannot shift vectors of bytes.
+        byte = cast(packed[(*i[:kept], place // per_byte)], DType.INT32)
+        code = byte >> cast(index_value(place % per_byte * bits), DType.INT32) & 2**bits - 1
+        return cast((code ^ 2 ** (bits - 1)) - 2 ** (bits - 1) if dtype.is_signed else code, dtype)
 
     return compute(shape, element)

@@ -75,7 +75,7 @@ def _with_bias(sums: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @converts("Conv")
-def _conv(
+def conv(
     node: Node,
     x: Tensor,
     weight: Tensor,
