@@ -1,6 +1,6 @@
 """A real model against ONNX Runtime. It is downloaded, so only `make test-models` runs this."""
 
-import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 import shardforge
 from tests.harness import assert_close
 
-MESH = Path(__file__).parents[2] / "examples" / "minilm_mesh.json"
+README = Path(__file__).parents[2] / "README.md"
 SHAPES = [(1, 1), (1, 128), (3, 37), (2, 512)]
 
 
@@ -42,8 +42,21 @@ def whole(model):
 
 
 @pytest.fixture(scope="module")
-def sharded(model):
-    return shardforge.load(shardforge.compile(model, mesh=json.loads(MESH.read_text())))["main"]
+def example():
+    """What the README's example leaves behind."""
+    (code,) = (each for each in re.findall(r"```python\n(.*?)```", README.read_text(), re.DOTALL) if "MiniLM" in each)
+    exec(code, names := {})
+    return names
+
+
+@pytest.fixture(scope="module")
+def sharded(example):
+    return example["encode"]
+
+
+def test_the_readme_example_gives_the_embedding_of_one_device(example, whole):
+    ids, mask, types = (example[name] for name in ("ids", "mask", "types"))
+    assert_close(example["embedding"], whole(ids, mask, types)[mask == 1].mean(0))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
