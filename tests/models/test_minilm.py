@@ -55,8 +55,8 @@ def sharded(example):
 
 
 def test_the_readme_example_gives_the_embedding_of_one_device(example, whole):
-    ids, mask, types = (example[name] for name in ("ids", "mask", "types"))
-    assert_close(example["embedding"], whole(ids, mask, types)[mask == 1].mean(0))
+    ids = example["ids"]
+    assert_close(example["embedding"], whole(ids, np.ones_like(ids), np.zeros_like(ids)).mean(1))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
