@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from itertools import chain
 
 from api_schemas.diagnostics import CompileError
 from api_schemas.sources import BytesLike, Source
 from compiler.errors import UserError
 from compiler.frontend.onnx.file import ModelFile
 from shardforge.cli.exits import fail
-from shardforge.cli.outline import Node, Outline, Value, outline_of
+from shardforge.cli.outline import Outline, Value, outline_of
 from shardforge.cli.page import Page
 
 _CONSUMERS_SHOWN = 4
@@ -26,26 +25,32 @@ def inspect_model(content: BytesLike, globs: Sequence[str], as_json: bool) -> No
         print(outline.model_dump_json(indent=2))
         return
 
-    def is_wanted(each: Value | Node) -> bool:
-        return not globs or any(each.name == glob or fnmatchcase(each.name, glob) for glob in globs)
+    def matches(name: str) -> bool:
+        return not globs or any(name == glob or fnmatchcase(name, glob) for glob in globs)
 
-    groups = {"input": outline.inputs, "output": outline.outputs, "initializer": outline.initializers}
-    groups["value"] = outline.values
-    named: list[Value | Node] = [*chain.from_iterable(groups.values()), *outline.nodes]
-    if globs and not any(map(is_wanted, named)):
+    # A node comes with its tensors, as it is their dimensions that a placement counts.
+    nodes = [node for node in outline.nodes if matches(node.name)]
+    touched = {name for node in nodes for name in (*node.inputs, *node.outputs)}
+    groups = {
+        title: [each for each in values if each.name in touched or matches(each.name)]
+        for title, values in (
+            ("input", outline.inputs),
+            ("output", outline.outputs),
+            ("initializer", outline.initializers),
+            ("value", outline.values),
+        )
+    }
+    if globs and not (nodes or any(groups.values())):
         fail(f"no name in the model matches {' or '.join(globs)}")
     page = Page(cuts_tables=not globs)
     if not globs:
         _print_summary(page, outline)
     for title, values in groups.items():
-        rows = [(each.name, _type(each), _consumers(each, is_whole=bool(globs))) for each in filter(is_wanted, values)]
+        rows = [(each.name, _type(each), _consumers(each, is_whole=bool(globs))) for each in values]
         page.table((title, "type", "read by"), rows)
     page.table(
         ("node", "op", "inputs -> outputs"),
-        [
-            (node.name, node.op, f"{', '.join(node.inputs)} -> {', '.join(node.outputs)}".strip())
-            for node in filter(is_wanted, outline.nodes)
-        ],
+        [(node.name, node.op, f"{', '.join(node.inputs)} -> {', '.join(node.outputs)}".strip()) for node in nodes],
     )
 
 

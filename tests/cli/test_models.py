@@ -116,8 +116,10 @@ def test_inspect_lists_the_names_of_a_model_even_without_its_data(expected):
         "/fc/product float32[batch size, 48] Add_1",
         "Add_1 Add /fc/product, fc.bias -> onnx::Add_0",
     } <= set(rows("m.onnx"))
-    assert [row.split()[0] for row in rows("m.onnx", "--value=*Mul*") if row] == [
-        *("initializer", "onnx::MatMul_7"),
+    assert [row.split()[0] for row in rows("m.onnx", "--value=/fc/Mat*", "--value=*.bias") if row] == [
+        *("input", "input.1"),
+        *("initializer", "onnx::MatMul_7", "fc.bias"),
+        *("value", "/fc/product"),
         *("node", "/fc/MatMul"),
     ]
 

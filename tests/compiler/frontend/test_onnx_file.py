@@ -121,6 +121,13 @@ def test_a_file_that_is_cut_anywhere_is_a_truncated_model():
             ModelFile(Source(content[:length]))
 
 
+def test_a_file_that_was_handled_as_text_is_refused():
+    content = affine()[0].SerializeToString()
+    for changed in (content.replace(b"\n", b"\r\n"), content + b"\n", content.decode("latin-1").encode()):
+        with pytest.raises(shardforge.CompileError, match=r"the ONNX file is (corrupt|truncated)"):
+            shardforge.compile(changed)
+
+
 def test_a_name_must_be_text_but_a_comment_need_not():
     content = model_of([helper.make_node("Relu", ["NAME"], [], doc_string="NOTE")]).SerializeToString()
     assert ModelFile(Source(content.replace(b"NOTE", b"caf\xe9"))).model.graph.node[0].input == ["NAME"]
