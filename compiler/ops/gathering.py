@@ -47,6 +47,7 @@ def take(
         return take(x if len(x.shape) == 1 else flatten(x), indices, 0, mode)
     if mode == "nan":
         float_dtype(x)
+        return take_or(x, indices, axis, float("nan"))
     dim = dimension(axis, len(x.shape))
     size, stop = x.shape[dim], dim + len(indices.shape)
 
@@ -61,14 +62,23 @@ def take(
                 return at(as_index(floor_mod(cast(index, wide), cast(index_value(size), wide))))
             case "clip":
                 return at(as_index(clamp(_signed(index), 0, index_value(size - 1))))
-            case "nan":
-                place, inside = _located(index, size)
-                return select(inside, at(as_index(place)), float("nan"))
         return at(position(index, size))
 
     has_source = at_most(1, size) | at_most(indices.size, 0)
     checks = require(has_source, "cannot take from an empty axis") if mode in ("wrap", "clip") else ()
     return compute(x.shape[:dim] + indices.shape + x.shape[dim + 1 :], element, checks)
+
+
+def take_or(x: Tensor, indices: Tensor, axis: int, default: float) -> Tensor:
+    """`take`, with `default` for an index out of range."""
+    dim = dimension(axis, len(x.shape))
+    stop = dim + len(indices.shape)
+
+    def element(i: Indices) -> Expr:
+        place, inside = _located(indices[i[dim:stop]], x.shape[dim])
+        return select(inside, x[(*i[:dim], as_index(place), *i[stop:])], default)
+
+    return compute(x.shape[:dim] + indices.shape + x.shape[dim + 1 :], element)
 
 
 @dataclass(frozen=True)

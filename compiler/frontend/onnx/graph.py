@@ -23,7 +23,7 @@ from compiler.frontend.onnx.faults import Faults
 from compiler.frontend.onnx.node import Node
 from compiler.frontend.onnx.ops import CONVERTERS
 from compiler.frontend.onnx.ordering import in_order, subgraphs
-from compiler.frontend.onnx.registry import Converter, Value, converter_for
+from compiler.frontend.onnx.registry import UNOFFICIAL, Converter, Value, converter_for
 from compiler.frontend.onnx.tracer import Tracer
 from compiler.ir.scalar import Buffer, Const
 
@@ -116,7 +116,7 @@ class GraphReader:
             raise UserError(f"the model imports no opset for the domain {proto.domain or 'ai.onnx'!r}")
         opset = scope.opsets.get(domain, 1)
         schema = None if local else schemas.schema_of(domain, proto.op_type, opset)
-        converter = converter_for(domain, proto.op_type, opset) if schema or domain else None
+        converter = converter_for(domain if schema or domain else UNOFFICIAL, proto.op_type, opset)
         is_if = (domain, proto.op_type) == ("", "If")
         if not (local or converter or (schema and (is_if or schemas.has_body(schema)))):
             raise _unsupported(domain, proto.op_type, opset, schema is not None)

@@ -17,9 +17,13 @@ from compiler.frontend.onnx.node import Node
 from compiler.ops.tensor import Tensor
 
 MICROSOFT = "com.microsoft"
+UNOFFICIAL = "unofficial"
+"""For the ops that ONNX Runtime puts in ONNX's own domain, in opsets where ONNX defines no such op."""
 
 Value: TypeAlias = Tensor | list[Tensor]
 """A sequence exists only at compile time, as a list."""
+Unsupported: TypeAlias = None
+"""An input that is listed only so that it is refused by its name."""
 _Function = TypeVar("_Function", bound=Callable[..., Value | tuple[Value, ...]])
 
 
@@ -86,7 +90,7 @@ def _fits(value: object, annotation: Any) -> bool:
         return value in arguments
     if origin in (tuple, list):
         return isinstance(value, origin) and all(_fits(each, arguments[0]) for each in value)
-    return isinstance(value, annotation)
+    return value is None if annotation is Unsupported else isinstance(value, annotation)
 
 
 def _describe(value: object) -> str:

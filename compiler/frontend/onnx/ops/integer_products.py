@@ -133,7 +133,7 @@ def _quantized_matmul(
 
 
 @converts("MatMulIntegerToFloat", domain=MICROSOFT)
-def _matmul_to_float(
+def matmul_to_float(
     node: Node,
     a: Tensor,
     b: Tensor,
@@ -158,7 +158,7 @@ def _dynamic_matmul(
     float_dtype(a, b_scale)
     codes, scale, zero_point = dynamic_quantize(node, astype(a, a.dtype.wide))
     wide_bias = bias and astype(bias, scale.dtype)
-    y = _matmul_to_float(node, codes, b, scale, astype(b_scale, scale.dtype), zero_point, b_zero_point, wide_bias)
+    y = matmul_to_float(node, codes, b, scale, astype(b_scale, scale.dtype), zero_point, b_zero_point, wide_bias)
     return astype(y, a.dtype)
 
 

@@ -59,7 +59,7 @@ def scaled_and_shifted(unit: Tensor, scale: Tensor, bias: Tensor | None) -> Tens
 
 
 @converts("LayerNormalization")
-def _layer_norm(
+def layer_norm(
     node: Node,
     x: Tensor,
     scale: Tensor,
@@ -77,7 +77,7 @@ def _layer_norm(
 
 
 @converts("RMSNormalization")
-def _rms_norm(
+def rms_norm(
     node: Node, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = TensorProto.FLOAT
 ) -> Tensor:
     unit = normalization.unit_power(_stashed(x, stash_type), _axes_from(axis, x), epsilon)
