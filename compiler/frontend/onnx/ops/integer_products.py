@@ -58,8 +58,6 @@ def _known_zeros(node: Node, zero_point: Tensor | None) -> NDArray[Any] | None:
 
 def _centred(node: Node, codes: Tensor, zero_point: Tensor | None, laid_out: Tensor | None, dtype: DType) -> Tensor:
     """`laid_out` is the zero point in a shape that broadcasts to the codes'."""
-    if common_dtype(codes, zero_point or codes) not in (DType.INT8, DType.UINT8):
-        raise UserError(f"codes of type {codes.dtype} are not supported", "they may be int8 or uint8")
     if zero_point is None or laid_out is None or is_zero(node, zero_point):
         return astype(codes, dtype)
     return pointwise(lambda code, zero: cast(code, dtype) - cast(zero, dtype), codes, laid_out)
@@ -84,6 +82,9 @@ def _depths(a: Tensor, b: Tensor) -> tuple[int, int]:
 def integer_matmul(
     node: Node, a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
 ) -> Tensor:
+    for dtype in common_dtype(a, a_zero_point or a), common_dtype(b, b_zero_point or b):
+        if dtype not in (DType.INT8, DType.UINT8):
+            raise UserError(f"codes of type {dtype} are not supported", "they may be int8 or uint8")
     depths = _depths(a, b)
     dtype = _sum_dtype(node, b, b_zero_point, depths[1:])
     left, right = (

@@ -268,6 +268,14 @@ def test_group_query_attention(runtime, options):
         assert_gives(function, *grouped_case(options, *sizes))
 
 
+@pytest.mark.parametrize("placements", [{"in3": "S[0]"}, {"in3": "S[1]"}, {"in3": "S[2]"}, {"in0": "S[1]"}], ids=str)
+def test_group_query_attention_on_two_devices(placements):
+    options = {"extras": ..., "do_rotary": 1}
+    function = compiled(grouped_model(options), mesh={"meshes": [{"shape": [2]}], "placements": placements})
+    for sizes in (7, 0, [7, 5, 6], 7), (3, 10, [13, 4], 13):
+        assert_gives(function, *grouped_case(options, *sizes))
+
+
 def test_lengths_that_do_not_fit_the_cache_fail_the_call():
     function, given = compiled(grouped_model({})), arguments(grouped_case({}, 1, 4, [5], 5)[0])
     for last, total in (5, 5), (5, 6), (-1, 5):

@@ -7,7 +7,15 @@ import numpy as np
 import pytest
 
 from tests.compiler.frontend.onnx.models import compiled, ints, refusals
-from tests.compiler.frontend.onnx.single_nodes import Sized, Weight, check_node, codes, on_both_runtimes, one_node
+from tests.compiler.frontend.onnx.single_nodes import (
+    Sized,
+    Weight,
+    assert_gives,
+    check_node,
+    codes,
+    on_both_runtimes,
+    one_node,
+)
 from tests.harness import random
 
 X, SKIP = random(2, 5, 12), random(2, 5, 12, seed=1)
@@ -140,6 +148,21 @@ def test_matmul_n_bits_decodes_in_its_kernel(rows, schedule, zero_points):
     assert (function.schedules, function.info.workspace_bytes) == ([schedule], 0)
 
 
+def test_matmul_n_bits_in_float16():
+    (data, scales, zeros), weight = blocked_weight(19, 96, 4, 32, "packed")
+    x, halves = random(5, 96, dtype="float16"), scales.array.astype("float16")
+    expected = x @ (weight * (halves / scales.array).repeat(32, 1)).T
+    inputs = [x, data, Weight(halves), zeros]
+    check_node("shardforge", "MatMulNBits", inputs, expected, dtype="float16", K=96, N=19, block_size=32)
+
+
+@pytest.mark.parametrize("placements", [{"in1": "S[0]"}, {"in1": "S[1]"}, {"in0": "S[1]"}], ids=str)
+def test_matmul_n_bits_on_two_devices(placements):
+    (parameters, weight), x = blocked_weight(19, 96, 4, 32, "packed"), random(5, 96)
+    proto = one_node("MatMulNBits", [x, *parameters], K=96, N=19, block_size=32)
+    assert_gives(compiled(proto, mesh={"meshes": [{"shape": [2]}], "placements": placements}), [x], x @ weight.T)
+
+
 @on_both_runtimes
 @pytest.mark.parametrize(("bits", "zero_points"), [(4, None), (4, "packed"), (8, None), (2, "packed")])
 def test_gather_from_packed_bytes(runtime, bits, zero_points):
@@ -176,7 +199,7 @@ SIZES = {"K": 32, "N": 3, "block_size": 16}
         ("BiasGelu", [ints(1, 2), ints(1, 2)], {}, "floating-point"),
         ("QuickGelu", [X], {"beta": 1.0}, "the attribute beta is not supported"),
         ("MatMulIntegerToFloat", [X, SKIP.mT, GAMMA[0], GAMMA[0]], {}, "codes of type float32"),
-        ("MatMulIntegerToFloat", [X, Weight(SKIP[0].T), GAMMA[0], GAMMA[0]], {}, "codes of type float32"),
+        ("MatMulIntegerToFloat", [codes(2, 5), Weight(X[0] > 0), GAMMA[0], GAMMA[0]], {}, "codes of type bool"),
     ],
 )
 def test_refusals(op, inputs, settings, message):
