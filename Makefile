@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: demo serve test test-models lint bench bench-compile bench-models bench-service bench-sharding lock
+.PHONY: demo serve test test-models conformance lint bench bench-compile bench-models bench-service bench-sharding lock
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,9 @@ test: .venv/has-dev
 # These download a public model, and compare with ONNX Runtime.
 test-models: .venv/has-dev .venv/has-peers
 	$(BIN)/python -m pytest tests/models $(ARGS)
+
+conformance: .venv/has-dev
+	$(BIN)/python -m tests.compiler.frontend.onnx.conformance $(ARGS)
 
 lint: .venv/has-dev .venv/has-peers
 	$(BIN)/ruff check .

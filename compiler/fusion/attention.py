@@ -12,7 +12,7 @@ from compiler.ir.contraction import Contraction
 from compiler.ir.index import Axis
 from compiler.ir.node import find, substitute
 from compiler.ir.reductions import Reduced, Reducer, Reduction
-from compiler.ir.scalar import TRUE, Apply, Buffer, Const, Expr, Load, Select, below, select, widen
+from compiler.ir.scalar import FALSE, TRUE, Apply, Buffer, Const, Expr, Load, Select, below, select, widen
 from compiler.ir.shapes import estimate
 from compiler.ir.softmax_sum import softmax_sum
 from compiler.ir.stages import Stage, Step
@@ -45,6 +45,7 @@ class _Matcher:
             return None
         for weight, value in (factors, factors[::-1]):
             path: list[Buffer] = []
+            is_blank, weight = self._without_row_guard(weight, axes[0], path)
             unguarded = self._without_nan_guard(weight, path)
             score = self._score(unguarded or weight, axes[0], path)
             columns = [axis for axis in stage.axes if axis not in weight.free]
@@ -59,7 +60,7 @@ class _Matcher:
                 origins = dict.fromkeys(
                     origin for buffer in reversed(path) for origin in self._producers[buffer].origins
                 )
-                mean = select(below(0, axes[0].extent), mean, 0)
+                mean = select(below(0, axes[0].extent) & ~is_blank, mean, 0)
                 return Stage((*origins, *stage.origins), stage.outputs, stage.axes, (mean,))
         return None
 
@@ -67,6 +68,17 @@ class _Matcher:
         """Whether nothing else reads the probabilities, on their way to the product."""
         own = Counter(each for stage in {reader, *map(self._producers.__getitem__, path)} for each in stage.inputs)
         return all(self._readers[buffer] == own[buffer] for buffer in path)
+
+    def _without_row_guard(self, weight: Expr, key: Axis, path: list[Buffer]) -> tuple[Expr, Expr]:
+        """`c` and `p`, if `weight` is `where(c, 0, p)` and `c` is the same for all keys."""
+        seen: list[Buffer] = []
+        match self._definition(weight, seen):
+            case Select(condition=condition, if_true=instead, if_false=kept) if key not in condition.free:
+                match self._definition(instead):
+                    case Const(value=0):
+                        path += seen
+                        return condition, kept
+        return FALSE, weight
 
     def _without_nan_guard(self, weight: Expr, path: list[Buffer]) -> Expr | None:
         """`p`, if `weight` is `where(isnan(p), 0, p)`, as exporters give zeros for a row that is all masked."""

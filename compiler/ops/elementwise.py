@@ -53,7 +53,7 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     return select((exponent < 0) & ~equal(abs(base), 1), 0, result)
 
 
-def _log_add_exp(x: Expr, y: Expr) -> Expr:
+def log_add_exp(x: Expr, y: Expr) -> Expr:
     a, b = widen(x), widen(y)
     gap = select(equal(a, b), 0, abs(a - b))  # two equal infinities have no difference
     return cast(apply("max", a, b) + apply("log1p", arithmetic.exp(-gap)), x.dtype)
@@ -87,7 +87,7 @@ binary("mod", number_dtype, partial(apply, "rem"))
 binary("floor_mod", number_dtype, arithmetic.floor_mod)
 binary("power", number_dtype, _power)
 binary("atan2", float_dtype, partial(apply, "atan2"))
-binary("log_add_exp", float_dtype, _log_add_exp)
+binary("log_add_exp", float_dtype, log_add_exp)
 binary("minimum", common_dtype, partial(apply, "min"))
 binary("maximum", common_dtype, partial(apply, "max"))
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from compiler.errors import UserError
 from compiler.ir.arithmetic import exp, rsqrt
-from compiler.ir.scalar import FALSE, apply, same, widen
+from compiler.ir.scalar import FALSE, Expr, apply, cast, equal, same, select, widen
 from compiler.ops.elementwise import astype
 from compiler.ops.layout import along, identity, reshape_exactly
 from compiler.ops.operands import dimension, dimensions, float_dtype
@@ -25,12 +25,18 @@ def softmax(data: Tensor, axis: int = -1) -> Tensor:
     return astype(pointwise(lambda value, total: value * (1 / total), raised, mass), dtype)
 
 
+def log_mass(shifted: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    """`log(sum(exp(shifted)))`, where the largest is 0. Peaks are counted apart, so that a small rest is not lost."""
+    peaks = reduce("sum", pointwise(lambda value: cast(equal(value, 0), value.dtype), shifted), axes, keepdims)
+    rest = reduce("sum", pointwise(lambda value: select(equal(value, 0), 0, exp(value)), shifted), axes, keepdims)
+    return pointwise(lambda count, more: apply("log1p", count - 1 + more), peaks, rest)
+
+
 @op("nn.log_softmax")
 def log_softmax(data: Tensor, axis: int = -1) -> Tensor:
     dtype = float_dtype(data)
     shifted = _below_peak(data, axis)
-    mass = reduce("sum", pointwise(exp, shifted), (axis,), keepdims=True)
-    return astype(pointwise(lambda value, total: value - apply("log", total), shifted, mass), dtype)
+    return astype(pointwise(Expr.__sub__, shifted, log_mass(shifted, (axis,), keepdims=True)), dtype)
 
 
 def _learnt(name: str, parameter: Tensor, data: Tensor, dims: Sequence[int]) -> Tensor:

@@ -1,16 +1,32 @@
 """Running sums and products. Half types run in float32, and each result is rounded from that."""
 
 from collections.abc import Callable
+from functools import partial
 
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Axis
 from compiler.ir.loops import Assign, For, Let, Statement
 from compiler.ir.nests import Store
-from compiler.ir.scalar import Var, apply, cast, const, widen
+from compiler.ir.scalar import Expr, Var, apply, cast, const, widen
 from compiler.ops.layout import flatten
 from compiler.ops.operands import dimension, sum_dtype
 from compiler.ops.registry import op
 from compiler.ops.tensor import Indices, Tensor, in_order
+
+
+def running(
+    combine: Callable[[Expr, Expr], Expr], neutral: float, data: Tensor, dim: int, dtype: DType, exclusive: bool = False
+) -> Tensor:
+    state, step = Var(dtype.wide, "running"), Axis("step", data.shape[dim])
+
+    def line(outputs: tuple[Tensor, ...], i: Indices) -> list[Statement]:
+        at = (*i[:dim], step, *i[dim:])
+        advance = Assign(state, combine(state, widen(cast(data[at], dtype))))
+        store = Store(outputs[0], at, cast(state, dtype))
+        start = Let(state, const(neutral, dtype.wide), mutable=True)
+        return [start, For(step, (store, advance) if exclusive else (advance, store))]
+
+    return in_order([(data.shape, dtype)], data.shape[:dim] + data.shape[dim + 1 :], line)[0]
 
 
 def _scan_op(name: str, primitive: str, neutral: int) -> Callable[..., Tensor]:
@@ -22,16 +38,7 @@ def _scan_op(name: str, primitive: str, neutral: int) -> Callable[..., Tensor]:
         if axis is None:
             return scan(flatten(data), 0, dtype, exclusive)
         dim, result = dimension(axis, len(data.shape)), sum_dtype(dtype or data.dtype)
-        running, step = Var(result.wide, "running"), Axis("step", data.shape[dim])
-
-        def line(outputs: tuple[Tensor, ...], i: Indices) -> list[Statement]:
-            at = (*i[:dim], step, *i[dim:])
-            advance = Assign(running, apply(primitive, running, widen(cast(data[at], result))))
-            store = Store(outputs[0], at, cast(running, result))
-            start = Let(running, const(neutral, result.wide), mutable=True)
-            return [start, For(step, (store, advance) if exclusive else (advance, store))]
-
-        return in_order([(data.shape, result)], data.shape[:dim] + data.shape[dim + 1 :], line)[0]
+        return running(partial(apply, primitive), neutral, data, dim, result, bool(exclusive))
 
     return scan
 

@@ -9,8 +9,8 @@ from compiler.errors import UserError
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Axis, Index
 from compiler.ir.loops import Statement
-from compiler.ir.nests import Nest
-from compiler.ir.node import Node, replace, rewrite
+from compiler.ir.nests import Nest, Store
+from compiler.ir.node import Node, replace, rewrite, walk
 from compiler.ir.reductions import monoid
 from compiler.ir.scalar import FALSE, TRUE, Buffer, Expr, Load, cast, same
 from compiler.ir.shapes import Shape, axes_over, extents, shape_text
@@ -99,10 +99,14 @@ def in_order(
     """Tensors of the given types, written by the statements `body(outputs, i)` for each `i` in the shape `independent`.
 
     This is for what `compute` cannot say, such as a scan or a scatter: it does not fuse. See `Nest` for the rules.
+    Any other buffer that the statements store to is a temporary.
     """
     outputs = tuple(Buffer(f"%output{number}", shape, dtype) for number, (shape, dtype) in enumerate(types))
     axes = axes_over(independent, "i")
-    definition = NestDefinition(Nest((), outputs, axes, (), tuple(body(outputs, axes))), tuple(checks))
+    statements = tuple(body(outputs, axes))
+    stores = (node for node in walk(statements, lambda node: isinstance(node, Statement)) if isinstance(node, Store))
+    temporaries = tuple(dict.fromkeys(store.buffer for store in stores if store.buffer not in outputs))
+    definition = NestDefinition(Nest((), outputs, axes, temporaries, statements), tuple(checks))
     return tuple(Derived("", each.shape, each.dtype, definition, field) for field, each in enumerate(outputs))
 
 
@@ -165,5 +169,6 @@ def _named(definition: Definition | NestDefinition, origin: Origin, new_name: Ca
         outputs = tuple(Buffer(new_name(), extents(definition.axes), value.dtype) for value in definition.values)
         return Stage((origin,), outputs, definition.axes, definition.values)
     nest = definition.nest
-    names = {each: Buffer(new_name(), each.shape, each.dtype) for each in nest.outputs}
-    return Nest((origin,), tuple(names.values()), nest.axes, (), replace(nest.body, names))
+    names = {each: Buffer(new_name(), each.shape, each.dtype) for each in nest.outputs + nest.temporaries}
+    outputs, temporaries, body = replace((nest.outputs, nest.temporaries, nest.body), names)
+    return Nest((origin,), outputs, nest.axes, temporaries, body)

@@ -11,6 +11,7 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import partial
 
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto
@@ -23,8 +24,8 @@ from compiler.frontend.onnx.faults import Faults
 from compiler.frontend.onnx.node import Node
 from compiler.frontend.onnx.ops import CONVERTERS
 from compiler.frontend.onnx.ordering import in_order, subgraphs
-from compiler.frontend.onnx.registry import UNOFFICIAL, Converter, Value, converter_for
-from compiler.frontend.onnx.tracer import Tracer
+from compiler.frontend.onnx.registry import UNOFFICIAL, Converter, Subgraph, Value, converter_for
+from compiler.frontend.onnx.tracer import Source, Tracer
 from compiler.ir.scalar import Buffer, Const
 
 _DEEPEST_CALL = 32
@@ -129,7 +130,9 @@ class GraphReader:
         inputs = [value for value in given if value is not FAULTY]
         if len(inputs) < len(given):
             for graph in subgraphs(proto):
-                self.read(graph, scope.inner())
+                inner = scope.inner()
+                inner.values.update(dict.fromkeys((each.name for each in graph.input), FAULTY))
+                self.read(graph, inner)
             return ()
         types = [TypeProto() if value is None else self._type(value) for value in inputs]
         if schema:
@@ -137,7 +140,7 @@ class GraphReader:
         outputs = max((position + 1 for position, name in enumerate(proto.output) if name), default=0)
         node = Node(proto.op_type, opset, outputs, location, self._tracer)
         if converter:
-            results: Sequence[Value | Faulty] = self._convert(converter, node, proto, inputs)
+            results: Sequence[Value | Faulty] = self._convert(converter, node, proto, inputs, scope)
         elif is_if:
             results = self._branch(node, proto, inputs[0], scope)
         else:
@@ -167,7 +170,7 @@ class GraphReader:
         self.by_node[location.node or ""] = tuple(weights[:1] or (each for each in results if isinstance(each, Buffer)))
 
     def _convert(
-        self, converter: Converter, node: Node, proto: NodeProto, inputs: Sequence[Value | None]
+        self, converter: Converter, node: Node, proto: NodeProto, inputs: Sequence[Value | None], scope: Scope
     ) -> list[Value]:
         tracer = self._tracer
         if not converter.reads_four_bits and any(
@@ -175,13 +178,32 @@ class GraphReader:
         ):
             raise UserError("4-bit inputs are not supported here", "only DequantizeLinear and Cast read them")
         attributes = {attribute.name: schemas.attribute_value(attribute) for attribute in proto.attribute}
+        for name, graph in attributes.items():
+            if isinstance(graph, GraphProto):
+                attributes[name] = Subgraph(partial(self._run, node, graph, scope), len(graph.output))
         traced = converter(node, inputs, attributes)[: node.outputs]
         if len(traced) < node.outputs:
             raise UserError(f"it has {node.outputs} outputs, but only {len(traced)} can be computed")
         plain = {name: value for name, value in attributes.items() if isinstance(value, int | float | str | tuple)}
+        results = self._define(node, traced, plain)
+        source = Source(node.op_type, tuple(inputs), plain)
+        tracer.sources.update((each, source) for each in results if isinstance(each, Buffer) and each not in traced)
+        return results
+
+    def _define(self, node: Node, traced: Sequence[Value], attributes: Mapping[str, object]) -> list[Value]:
         tensors = [tensor for value in traced for tensor in (value if isinstance(value, list) else [value])]
-        named = iter(tracer.define(node.op_type, tensors, plain, node.location))
+        named = iter(self._tracer.define(node.op_type, tensors, attributes, node.location))
         return [[next(named) for _ in value] if isinstance(value, list) else next(named) for value in traced]
+
+    def _run(self, node: Node, graph: GraphProto, outer: Scope, inputs: Sequence[Value]) -> list[Value]:
+        if len(inputs) != len(graph.input):
+            raise UserError(f"its body must have {len(inputs)} inputs, not {len(graph.input)}")
+        scope = outer.inner()
+        scope.values.update(zip((each.name for each in graph.input), self._define(node, inputs, {}), strict=True))
+        results = [each for each in self.read(graph, scope) if each is not FAULTY]
+        if len(results) < len(graph.output):
+            raise UserError("its body has a fault")
+        return results
 
     def _call(
         self, function: FunctionProto, proto: NodeProto, inputs: Sequence[Value | Faulty | None], outer: Scope

@@ -11,7 +11,8 @@ from compiler.frontend.onnx.tracer import Tracer
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Index
 from compiler.ir.scalar import Const, Expr, apply, cast, const
-from compiler.ir.shapes import shape_text
+from compiler.ir.shapes import Shape, shape_text
+from compiler.ops.operands import same_shape
 from compiler.ops.tensor import Tensor, require
 
 Listed: TypeAlias = Tensor | tuple[int, ...] | tuple[float, ...]
@@ -75,5 +76,12 @@ class Node:
         """A condition on sizes. It is decided now if it can be, and otherwise at the start of each call."""
         self.tracer.builder.require(self.op_type, {}, require(condition, message, hint), self.location)
 
+    def require_shape(self, shape: Shape, wanted: Shape, message: str, hint: str) -> None:
+        self.tracer.builder.require(self.op_type, {}, same_shape(shape, wanted, message, hint), self.location)
+
     def constant(self, tensor: TensorProto) -> Tensor:
         return self.tracer.constant(tensor, self.location)
+
+    def named(self, tensor: Tensor) -> Tensor:
+        """The tensor as an operation of its own, for a size and a result to share."""
+        return self.tracer.define(self.op_type, [tensor], {}, self.location)[0]

@@ -28,6 +28,15 @@ _Function = TypeVar("_Function", bound=Callable[..., Value | tuple[Value, ...]])
 
 
 @dataclass(frozen=True)
+class Subgraph:
+    """An attribute that is a graph."""
+
+    run: Callable[[Sequence[Value]], list[Value]]
+    """Adds its nodes to the function once more, for these inputs."""
+    outputs: int
+
+
+@dataclass(frozen=True)
 class Converter:
     function: Callable[..., Value | tuple[Value, ...]]
     since: int

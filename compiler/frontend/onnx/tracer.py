@@ -1,6 +1,9 @@
 """Adds operations to the function, and keeps track of what is known of their results."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from onnx import TensorProto
 
@@ -16,6 +19,15 @@ from compiler.ops.quantization import unpack_bits
 from compiler.ops.tensor import Tensor, compute
 
 
+@dataclass(frozen=True)
+class Source:
+    """The node that computed a value."""
+
+    op_type: str
+    inputs: tuple[Any, ...]
+    attributes: Mapping[str, Any]
+
+
 class Tracer:
     def __init__(self, file: ModelFile, new_symbol: Callable[[str], Symbol]) -> None:
         self.file = file
@@ -24,6 +36,8 @@ class Tracer:
         self.measurer = Measurer(self.builder, new_symbol)
         self.four_bit: dict[Buffer, int] = {}
         """The weights that were unpacked to bytes, with the types that the model gives them."""
+        self.sources: dict[Buffer, Source] = {}
+        self.random_streams = itertools.count()
 
     def define(
         self, op: str, traced: Sequence[Tensor], attributes: Mapping[str, object], location: Location

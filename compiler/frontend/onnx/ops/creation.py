@@ -7,12 +7,15 @@ from compiler.errors import UserError
 from compiler.frontend.onnx.dtypes import dtype_of
 from compiler.frontend.onnx.folding import as_size
 from compiler.frontend.onnx.node import Node
+from compiler.frontend.onnx.ops.shapes import vector
 from compiler.frontend.onnx.registry import converts
 from compiler.ir.dtypes import DType
 from compiler.ir.index import ceil_div, maximum
 from compiler.ir.scalar import Const, Expr, apply, cast, checked, equal, index_value, select
 from compiler.ops import creation
-from compiler.ops.tensor import Tensor, compute
+from compiler.ops.elementwise import astype
+from compiler.ops.layout import squeeze
+from compiler.ops.tensor import Tensor, compute, pointwise
 
 
 @converts("Constant")
@@ -80,3 +83,16 @@ def _triangle(node: Node, x: Tensor, k: Tensor | None = None, *, upper: int = 1)
     if diagonal is None or (isinstance(diagonal, int) and abs(diagonal) > 2**56):
         return (creation.triu if upper else creation.tril)(x, compute((), lambda _: given))
     return (creation.triu if upper else creation.tril)(x, diagonal)
+
+
+@converts("OneHot")
+def _one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    if len(choices := node.elements(values)) != 2:
+        raise UserError(f"there are {len(choices)} values", "give the one for off, then the one for on")
+    classes = node.size(cast(node.element(depth, "the depth"), DType.INT64))
+    whole = indices if indices.dtype.is_integer and not indices.dtype.is_signed else astype(indices, DType.INT64)
+    from_start = pointwise(
+        lambda index: select(index < 0, index + cast(index_value(classes), index.dtype), index), whole
+    )
+    off, on = (vector([each], values.dtype) for each in choices)
+    return creation.one_hot(from_start, squeeze(on), squeeze(off), classes, axis)

@@ -1,22 +1,23 @@
 """Arithmetic, comparisons, logic and casts."""
 
 import math
-from functools import reduce
+from functools import partial, reduce
 from typing import Literal
 
+from compiler.errors import UserError
 from compiler.frontend.onnx.broadcasting import broadcast, elementwise
 from compiler.frontend.onnx.dtypes import dtype_of
 from compiler.frontend.onnx.node import Node
 from compiler.frontend.onnx.registry import Value, converts
 from compiler.ir.arithmetic import clamp
 from compiler.ir.dtypes import DType
-from compiler.ir.scalar import FALSE, Expr, cast, const, equal, widen
+from compiler.ir.scalar import FALSE, Expr, apply, bitcast, cast, const, equal, widen
 from compiler.ops import OPS
 from compiler.ops.elementwise import astype, where
 from compiler.ops.tensor import Tensor, pointwise, widened
 
 _SAME_NAME = (
-    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log Round Sigmoid Sign Sin Sinh Sqrt Tan "
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Round Sigmoid Sign Sin Sinh Sqrt Tan "
     "Tanh Equal Greater Less"
 )
 _REGISTERED = {name: name.lower() for name in _SAME_NAME.split()} | {
@@ -63,6 +64,11 @@ def _total(node: Node, *operands: Tensor) -> Tensor:
 @converts("Reciprocal")
 def _reciprocal(node: Node, x: Tensor) -> Tensor:
     return pointwise(lambda value: 1 / value, x)
+
+
+@converts("Log1p", "Expm1")
+def _near_zero(node: Node, x: Tensor) -> Tensor:
+    return widened(partial(apply, node.op_type.lower()), x)
 
 
 @converts("Pow")
@@ -123,3 +129,11 @@ def _cast(node: Node, x: Tensor, *, to: int, saturate: int = 1, round_mode: str 
 @converts("CastLike")
 def _cast_like(node: Node, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return astype(x, like.dtype)
+
+
+@converts("BitCast")
+def _bit_cast(node: Node, x: Tensor, *, to: int) -> Tensor:
+    """Not to bool."""
+    if (dtype := dtype_of(to)).bits != x.dtype.bits or dtype is DType.BOOL is not x.dtype:
+        raise UserError(f"cannot read the bits of {x.dtype} as {dtype}", "it must be a number of the same width")
+    return astype(x, dtype) if x.dtype is DType.BOOL else pointwise(lambda value: bitcast(value, dtype), x)

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from compiler.errors import UserError
 from compiler.frontend.onnx.broadcasting import stretch
 from compiler.frontend.onnx.node import Node
+from compiler.frontend.onnx.ops.convolution import conv
 from compiler.frontend.onnx.ops.linalg import with_common_batch
 from compiler.frontend.onnx.ops.quantization import dynamic_quantize, is_zero
-from compiler.frontend.onnx.ops.windows import AutoPad, conv
+from compiler.frontend.onnx.ops.windows import AutoPad
 from compiler.frontend.onnx.registry import MICROSOFT, converts
 from compiler.ir.dtypes import DType
 from compiler.ir.index import interval, product

@@ -35,8 +35,8 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    """As in BLAS, `c` is not read if `beta` is 0."""
-    if len(a.shape) != 2 or len(b.shape) != 2:
+    # As in BLAS, `c` is not read if `beta` is 0. From opset 29, `a` may have any rank.
+    if (len(a.shape) != 2 and node.opset < 29) or len(b.shape) != 2:
         raise UserError(f"it needs two matrices, not {shape_text(a.shape)} and {shape_text(b.shape)}")
     if a.dtype.is_integer and not (alpha.is_integer() and beta.is_integer()):
         raise UserError(f"alpha and beta must be whole for {a.dtype} operands", "cast the operands to a float type")
@@ -45,7 +45,10 @@ def _gemm(
     def scaled(value: Expr, factor: float) -> Expr:
         return cast(value, wide) if factor == 1 else cast(value, wide) * factor
 
-    result = matmul(permute_dims(a) if transA else a, permute_dims(b) if transB else b, wide)
+    order = tuple(range(len(a.shape)))
+    result = matmul(
+        permute_dims(a, order[:-2] + order[-2:][::-1]) if transA else a, permute_dims(b) if transB else b, wide
+    )
     if c is not None and beta != 0:
         result = pointwise(lambda x, y: scaled(x, alpha) + scaled(y, beta), result, stretch(c, result.shape))
     elif alpha != 1:

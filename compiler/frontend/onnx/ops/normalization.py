@@ -1,6 +1,7 @@
 """Softmax and the norms. Nothing is computed in less than float32, whatever `stash_type` allows."""
 
 from collections.abc import Callable
+from typing import Literal
 
 from onnx import TensorProto
 
@@ -8,17 +9,22 @@ from compiler.errors import UserError
 from compiler.frontend.onnx.broadcasting import stretch
 from compiler.frontend.onnx.dtypes import dtype_of
 from compiler.frontend.onnx.node import Node
+from compiler.frontend.onnx.ops.reductions import norm
+from compiler.frontend.onnx.ops.windows import spatial_axes
 from compiler.frontend.onnx.registry import converts
 from compiler.ir.arithmetic import rsqrt
 from compiler.ir.dtypes import DType
 from compiler.ir.index import product
-from compiler.ir.scalar import cast, widen
+from compiler.ir.scalar import Expr, apply, cast, equal, select, widen
+from compiler.ir.shapes import shape_text
 from compiler.ops import normalization
 from compiler.ops.elementwise import astype
 from compiler.ops.layout import along, reshape_exactly
 from compiler.ops.operands import dimension
+from compiler.ops.repetition import repeat
 from compiler.ops.statistics import centred, mean_square, wide_mean
-from compiler.ops.tensor import Tensor, pointwise
+from compiler.ops.tensor import Indices, Tensor, accumulate, pointwise, swapped, widened
+from compiler.ops.windows import padded_load
 
 _ALONG_ROWS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "Softmax": normalization.softmax,
@@ -31,12 +37,16 @@ def _softmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
     return _ALONG_ROWS[node.op_type](x, axis)
 
 
+def on_matrix(row_op: Callable[[Tensor], Tensor], x: Tensor, axis: int) -> Tensor:
+    """Up to opset 12, a row is all the axes from `axis` on."""
+    if (dim := dimension(axis, len(x.shape))) == len(x.shape) - 1:
+        return row_op(x)
+    return reshape_exactly(row_op(reshape_exactly(x, (*x.shape[:dim], product(x.shape[dim:])))), x.shape)
+
+
 @converts(*_ALONG_ROWS)
 def _softmax_of_matrix(node: Node, x: Tensor, *, axis: int = 1) -> Tensor:
-    # Up to opset 12, a row is all the axes from `axis` on.
-    if (dim := dimension(axis, len(x.shape))) == len(x.shape) - 1:
-        return _softmax(node, x)
-    return reshape_exactly(_softmax(node, reshape_exactly(x, (*x.shape[:dim], product(x.shape[dim:])))), x.shape)
+    return on_matrix(lambda rows: _softmax(node, rows), x, axis)
 
 
 def _stashed(x: Tensor, stash_type: int) -> Tensor:
@@ -110,3 +120,58 @@ def _batch_norm(
     offset = pointwise(lambda shift, centre, by: shift - centre * by, bias, mean, factor)
     y = pointwise(lambda value, by, plus: cast(widen(value) * by + plus, x.dtype), data, factor, offset)
     return (y if data is x else reshape_exactly(y, x.shape),)
+
+
+@converts("InstanceNormalization")
+def _instance_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    return normalization.instance_norm(x, scale, bias, 1, spatial_axes(x), epsilon)
+
+
+@converts("GroupNormalization")
+def _group_norm(
+    node: Node,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = TensorProto.FLOAT,
+) -> Tensor:
+    """Before opset 21, the scale and the bias are for each group."""
+    space = spatial_axes(x)
+    if node.opset < 21:
+        scale, bias = (repeat(each, x.shape[1] // num_groups, 0) for each in (scale, bias))
+    return astype(
+        normalization.group_norm(_stashed(x, stash_type), scale, bias, num_groups, 1, space, epsilon), x.dtype
+    )
+
+
+@converts("MeanVarianceNormalization")
+def _standardise(node: Node, x: Tensor, *, axes: tuple[int, ...] = (0, 2, 3)) -> Tensor:
+    deviations = centred(x, axes or None)
+    powers = mean_square(deviations, axes or None, keepdims=True)
+    return pointwise(lambda value, power: cast(value / (apply("sqrt", power) + 1e-9), x.dtype), deviations, powers)
+
+
+@converts("LpNormalization")
+def _unit_length(node: Node, x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
+    def element(value: Expr, length: Expr) -> Expr:
+        return cast(select(equal(length, 0), 0, widen(value) / length), x.dtype)
+
+    return pointwise(element, x, norm(p, x, (axis,), keepdims=True))
+
+
+@converts("LRN")
+def _local_response_norm(
+    node: Node, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    if size < 1 or len(x.shape) < 2:
+        raise UserError(f"cannot sum {size} channels of {shape_text(x.shape)}")
+
+    def square(i: Indices, k: Indices) -> Expr:
+        value = widen(padded_load(x, swapped(i, 1, i[1] + k[0] - (size - 1) // 2), 0))
+        return value * value
+
+    powers = accumulate("sum", x.shape, (size,), square)
+    return widened(lambda value, power: value / apply("pow", bias + alpha / size * power, beta), x, powers)

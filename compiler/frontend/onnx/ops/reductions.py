@@ -1,21 +1,24 @@
 """Reductions and scans. Their axes may come at run time."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from math import prod
 
 from compiler.errors import UserError
 from compiler.frontend.onnx.node import Listed, Node
-from compiler.frontend.onnx.ops.shapes import flags_of_axes, places_of_axes, without
+from compiler.frontend.onnx.ops.shapes import along_axis, flags_of_axes, without
 from compiler.frontend.onnx.registry import converts
-from compiler.ir.arithmetic import exp, is_finite
+from compiler.frontend.onnx.tracer import Source
+from compiler.ir.arithmetic import is_finite
 from compiler.ir.dtypes import DType
 from compiler.ir.index import product
-from compiler.ir.scalar import Expr, apply, cast, equal, index_value, select, widen
+from compiler.ir.scalar import Expr, apply, cast, index_value, select, widen
 from compiler.ir.shapes import shape_text, unflatten
 from compiler.ops import scans
-from compiler.ops.elementwise import astype
+from compiler.ops.elementwise import astype, log_add_exp
 from compiler.ops.layout import reshape_exactly
+from compiler.ops.normalization import log_mass
 from compiler.ops.operands import dimension, dimensions
 from compiler.ops.repetition import flip
 from compiler.ops.statistics import reduce, wide_mean
@@ -55,10 +58,11 @@ def _log_sum(x: Tensor, dims: Dims, keepdims: bool) -> Tensor:
 
 def _log_sum_exp(x: Tensor, dims: Dims, keepdims: bool) -> Tensor:
     """Shifted by the peak, so that nothing overflows. An infinite peak is the answer as it is."""
-    x = pointwise(_real, x)
-    shift = pointwise(lambda peak: select(is_finite(peak), peak, 0), reduce("max", x, dims, keepdims=True))
-    rest = _log_sum(pointwise(lambda value, by: exp(value - by), x, shift), dims, keepdims)
-    return pointwise(Expr.__add__, rest, reshape_exactly(shift, rest.shape))
+    peaks = reduce("max", x := pointwise(_real, x), dims, keepdims=True)
+    rest = log_mass(pointwise(Expr.__sub__, x, peaks), dims, keepdims)
+    return pointwise(
+        lambda peak, more: select(is_finite(peak), peak + more, peak), reshape_exactly(peaks, rest.shape), rest
+    )
 
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Dims, bool], Tensor]] = {
@@ -91,6 +95,17 @@ def _reduce(
     return astype(result if keepdims else reshape_exactly(result, without(node, x.shape, flags, count)), x.dtype)
 
 
+@converts("Log")
+def _log(node: Node, x: Tensor) -> Tensor:
+    """Log of ReduceSum of Exp is read as ReduceLogSumExp, which neither overflows nor loses a result near 0."""
+    match node.tracer.sources.get(x):
+        case Source("ReduceSum", (terms, *axes), attributes):
+            match node.tracer.sources.get(terms):
+                case Source("Exp", (exponents,)):
+                    return _reduce(replace(node, op_type="ReduceLogSumExp"), exponents, *axes, **attributes)
+    return pointwise(partial(apply, "log"), x)
+
+
 def _flagged_last(node: Node, x: Tensor, flags: list[Expr]) -> Tensor:
     """Each flagged dimension has size 1, and one more at the end runs through them all."""
     pairs = [(flag, index_value(size)) for flag, size in zip(flags, x.shape, strict=True)]
@@ -103,19 +118,6 @@ def _flagged_last(node: Node, x: Tensor, flags: list[Expr]) -> Tensor:
     return compute((*kept, product(over)), element)
 
 
-def along_axis(node: Node, x: Tensor, axis: Tensor, line_op: Callable[[Tensor, int], Tensor]) -> Tensor:
-    """An op that keeps the shape, along an axis that may come at run time."""
-    node.element(axis, "the axis")
-    if known := node.integers(axis):
-        return line_op(x, dimension(known[0], len(x.shape)))
-    (place,) = places_of_axes(node, axis, len(x.shape))
-    shape = [
-        prod((select(is_part(dim), index_value(size), 1) for dim, size in enumerate(x.shape)), start=index_value(1))
-        for is_part in (place.__gt__, partial(equal, place), place.__lt__)
-    ]
-    return reshape_exactly(line_op(reshape_exactly(x, tuple(map(node.size, shape))), 1), x.shape)
-
-
 @converts("CumSum", "CumProd")
 def _cumulate(node: Node, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
     scan = partial(scans.cumsum if node.op_type == "CumSum" else scans.cumprod, exclusive=bool(exclusive))
@@ -124,3 +126,8 @@ def _cumulate(node: Node, x: Tensor, axis: Tensor, *, exclusive: int = 0, revers
         return flip(scan(flip(lines, (dim,)), dim), (dim,))
 
     return along_axis(node, x, axis, backwards if reverse else scan)
+
+
+@converts("LogCumSumExp")
+def _log_cumulate(node: Node, x: Tensor, *, axis: int = 0) -> Tensor:
+    return scans.running(log_add_exp, -math.inf, x, dimension(axis, len(x.shape)), x.dtype)

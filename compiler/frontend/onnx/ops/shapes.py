@@ -1,7 +1,8 @@
 """Ops that read a tensor's shape, or give it another."""
 
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from math import prod
 
 from compiler.errors import UserError
 from compiler.frontend.onnx.broadcasting import common_shape, stretch, stretching
@@ -10,21 +11,22 @@ from compiler.frontend.onnx.node import Listed, Node
 from compiler.frontend.onnx.registry import converts
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Index, product
-from compiler.ir.scalar import TRUE, Expr, at_most, cast, checked, equal, index_value, select
+from compiler.ir.scalar import TRUE, Const, Expr, at_most, cast, checked, equal, index_value, select
 from compiler.ir.shapes import Shape, shape_text
 from compiler.ops import creation, layout, repetition
 from compiler.ops.operands import dimension, dimensions
-from compiler.ops.tensor import Indices, Tensor, compute
+from compiler.ops.tensor import Tensor, compute
+
+
+def chosen(values: Sequence[Expr], index: Index) -> Expr:
+    found = values[-1]
+    for position, value in reversed(list(enumerate(values[:-1]))):
+        found = select(at_most(index, position), value, found)
+    return found
 
 
 def vector(values: Sequence[Expr], dtype: DType) -> Tensor:
-    def element(i: Indices) -> Expr:
-        found = values[-1]
-        for position, value in reversed(list(enumerate(values[:-1]))):
-            found = select(at_most(i[0], position), value, found)
-        return found
-
-    return compute((len(values),), element) if values else creation.zeros((0,), dtype)
+    return compute((len(values),), lambda i: chosen(values, i[0])) if values else creation.zeros((0,), dtype)
 
 
 def flags_of_axes(node: Node, axes: Listed, rank: int) -> list[Expr]:
@@ -63,6 +65,30 @@ def without(node: Node, shape: Shape, dropped: Sequence[Expr], count: int) -> Sh
         sizes = [select(~is_dropped & equal(before, at), index_value(size), each) for at, each in enumerate(sizes)]
         before += cast(~is_dropped, DType.INT64)
     return tuple(map(node.size, sizes))
+
+
+def along_axis(
+    node: Node, x: Tensor, axis: Listed, line_op: Callable[[Tensor, int], Tensor], trailing: int = 0
+) -> Tensor:
+    """An op along an axis that may come at run time. It may resize that, and the `trailing` axes besides."""
+    if len(node.elements(axis)) != 1:
+        raise UserError("the axis must be one number")
+    (place,), leading = places_of_axes(node, axis, len(x.shape)), x.shape[: len(x.shape) - trailing]
+    is_leading, message = node.fold(place < len(leading)) if trailing else TRUE, "the axis cannot be the last"
+    if isinstance(place, Const):
+        node.require(is_leading, message)
+        return line_op(x, place.bits)
+    place = checked(place, is_leading, f"{node.location}: {message}")
+    around = (
+        prod((select(is_part(dim), index_value(size), 1) for dim, size in enumerate(leading)), start=index_value(1))
+        for is_part in (place.__gt__, partial(equal, place), place.__lt__)
+    )
+    lines = layout.reshape_exactly(x, (*map(node.size, around), *x.shape[len(leading) :]))
+    result = line_op(lines, 1)
+    if (new := result.shape[1]) != lines.shape[1]:
+        sizes = by_dimension(node, [place], [index_value(new)], list(map(index_value, leading)))
+        leading = tuple(map(node.size, sizes))
+    return layout.reshape_exactly(result, leading + result.shape[3:])
 
 
 @converts("Shape")

@@ -1,0 +1,102 @@
+"""Loop and Scan, which are unrolled."""
+
+from collections.abc import Sequence
+
+from compiler.errors import UserError
+from compiler.frontend.onnx.node import Node
+from compiler.frontend.onnx.registry import Subgraph, Value, converts
+from compiler.ir.dtypes import DType
+from compiler.ir.scalar import Const, same
+from compiler.ops.creation import full
+from compiler.ops.layout import squeeze
+from compiler.ops.operands import dimension
+from compiler.ops.slicing import part, stack
+from compiler.ops.tensor import Tensor
+
+MOST_TRIPS = 1024
+
+
+def _unknown(what: str) -> UserError:
+    hint = "loops are unrolled; if it depends on shapes alone, pin them with --shape"
+    return UserError(f"{what} must be known at compile time", hint)
+
+
+def _known(node: Node, value: Value, what: str) -> int:
+    if isinstance(value, list) or not isinstance(known := node.element(value, what), Const):
+        raise _unknown(what)
+    return int(known.value)
+
+
+def _check_trips(count: int) -> None:
+    if count > MOST_TRIPS:
+        raise UserError(f"it runs more than {MOST_TRIPS} times", "loops are unrolled, so they must be short")
+
+
+def _stacked(trips: Sequence[Sequence[Value]], nth: int, axis: int = 0) -> Tensor:
+    """One of the outputs that each trip adds to."""
+    items = tuple(each for outputs in trips if isinstance(each := outputs[nth], Tensor))
+    if not trips or len(items) < len(trips):
+        raise UserError("a scan output needs at least one trip, and a tensor from each")
+    return stack(items, axis)
+
+
+@converts("Loop")
+def _loop(
+    node: Node, count: Tensor | None = None, condition: Tensor | None = None, *initial: Value, body: Subgraph
+) -> tuple[Value, ...]:
+    """Unrolled, so the number of trips must be known at compile time."""
+    carried, trips = list(initial), list[list[Value]]()
+    if (scanned := body.outputs - 1 - len(carried)) < 0:
+        raise UserError(f"the body must give a condition and {len(carried)} values to carry")
+    limit = None if count is None else _known(node, count, "the number of trips")
+    holds: Value = full((), True, DType.BOOL) if condition is None else condition
+    while (limit is None or len(trips) < limit) and (condition is None or _known(node, holds, "the condition")):
+        _check_trips(len(trips) + 1)
+        holds, *outputs = body.run([full((), len(trips), DType.INT64), holds, *carried])
+        carried = outputs[: len(carried)]
+        trips.append(outputs[len(carried) :])
+    return *carried, *(_stacked(trips, nth) for nth in range(scanned))
+
+
+def _one_each(name: str, values: tuple[int, ...], count: int) -> tuple[int, ...]:
+    if len(values) not in (0, count):
+        raise UserError(f"{name} has {len(values)} values", f"it needs {count}")
+    return values or (0,) * count
+
+
+@converts("Scan")
+def _scan(
+    node: Node,
+    *inputs: Tensor,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: tuple[int, ...] = (),
+    scan_input_directions: tuple[int, ...] = (),
+    scan_output_axes: tuple[int, ...] = (),
+    scan_output_directions: tuple[int, ...] = (),
+) -> tuple[Value, ...]:
+    """Unrolled, so the number of trips must be known at compile time."""
+    if not 0 <= (states := len(inputs) - num_scan_inputs) <= body.outputs or num_scan_inputs < 1:
+        raise UserError(f"cannot scan {num_scan_inputs} of {len(inputs)} inputs, with a body of {body.outputs} outputs")
+    carried, sources, scanned = list[Value](inputs[:states]), inputs[states:], body.outputs - states
+    axes = _one_each("scan_input_axes", scan_input_axes, len(sources))
+    dims = [dimension(axis, len(x.shape)) for x, axis in zip(sources, axes, strict=True)]
+    sizes = [x.shape[dim] for x, dim in zip(sources, dims, strict=True)]
+    if (count := next((size for size in sizes if isinstance(size, int)), None)) is None:
+        raise _unknown("the length of the scanned axis")
+    _check_trips(count)
+    for size in sizes:
+        node.require(same(size, count), f"the scanned axes have the sizes {count} and {size}", "they must be equal")
+
+    walks = list(
+        zip(sources, dims, _one_each("scan_input_directions", scan_input_directions, len(sources)), strict=True)
+    )
+    trips = []
+    for trip in range(count):
+        items = [squeeze(part(x, dim, count - 1 - trip if back else trip, 1), (dim,)) for x, dim, back in walks]
+        outputs = body.run([*carried, *items])
+        carried = outputs[:states]
+        trips.append(outputs[states:])
+    axes = _one_each("scan_output_axes", scan_output_axes, scanned)
+    backs = _one_each("scan_output_directions", scan_output_directions, scanned)
+    return *carried, *(_stacked(trips[:: -1 if backs[nth] else 1], nth, axes[nth]) for nth in range(scanned))
