@@ -1,6 +1,8 @@
 """Functions of elements that are composed of primitives, for ops and for users' kernels alike."""
 
-from compiler.ir.scalar import Expr, Operand, apply, cast, equal, is_nan, select, widen
+from collections.abc import Sequence
+
+from compiler.ir.scalar import Expr, Operand, apply, cast, const, equal, is_nan, select, widen
 
 
 def exp(x: Expr) -> Expr:
@@ -29,6 +31,13 @@ def is_finite(x: Expr) -> Expr:
 
 def clamp(x: Expr, low: Operand, high: Operand) -> Expr:
     return apply("min", apply("max", x, low), high)
+
+
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result: Expr = const(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = apply("fma", result, x, coefficient)
+    return result
 
 
 def _truncation_overshoots(remainder: Expr, divisor: Expr) -> Expr:

@@ -2,13 +2,21 @@
 
 import math
 
-from compiler.ir.arithmetic import exp, sigmoid
+from compiler.ir.arithmetic import exp, polynomial, sigmoid
+from compiler.ir.dtypes import DType
 from compiler.ir.scalar import Expr, apply, select
 from compiler.ops.creation import ones_like
 from compiler.ops.layout import per_channel
 from compiler.ops.operands import float_dtype, number_dtype
 from compiler.ops.registry import op
 from compiler.ops.tensor import Tensor, pointwise, widened
+
+# A minimax fit of log(P(Z > x)) for a standard normal Z, weighted by that probability, up to where it underflows
+_LOG_TAIL = (
+    -math.log(2), -0.79789054, -0.3182442, -0.03656979, 0.005165955, -0.00029494133,
+    -5.375473e-05, 1.4361533e-05, -1.4647402e-06, 7.265918e-08, -1.4378907e-09,
+)  # fmt: skip
+_TAIL_VANISHES = 13.1
 
 
 @op("nn.relu")
@@ -38,7 +46,15 @@ def prelu(data: Tensor, alpha: Tensor, axis: int = 1) -> Tensor:
 @op("nn.gelu")
 def gelu(data: Tensor) -> Tensor:
     float_dtype(data)
-    return widened(lambda x: x * (0.5 + 0.5 * apply("erf", x * math.sqrt(0.5))), data)
+    return widened(_gelu, data)
+
+
+def _gelu(x: Expr) -> Expr:
+    """In float32, `1 + erf` would cancel for negative `x`. So the normal distribution's tail is computed directly."""
+    if x.dtype is DType.FLOAT64:
+        return x * (0.5 + 0.5 * apply("erf", x * math.sqrt(0.5)))
+    distance = apply("min", abs(x), _TAIL_VANISHES)
+    return apply("max", x, 0) - distance * exp(polynomial(distance, _LOG_TAIL))
 
 
 @op("nn.gelu_tanh")

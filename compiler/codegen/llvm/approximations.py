@@ -7,7 +7,7 @@ evaluated functions, and the tests hold them to it.
 import math
 from collections.abc import Sequence
 
-from compiler.ir.arithmetic import clamp
+from compiler.ir.arithmetic import clamp, polynomial
 from compiler.ir.dtypes import DType
 from compiler.ir.scalar import Expr, apply, bitcast, cast, const, equal, select
 
@@ -34,13 +34,6 @@ _ERF = (
 _ERF_SATURATES = 3.92
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    result: Expr = const(coefficients[-1], x.dtype)
-    for coefficient in reversed(coefficients[:-1]):
-        result = apply("fma", result, x, coefficient)
-    return result
-
-
 def exp(x: Expr) -> Expr:
     """A result below the smallest normal number is zero, since denormals would slow whatever reads it."""
     # Adding 1.5 * 2**23 rounds to an integer, and leaves it in the low bits.
@@ -48,7 +41,7 @@ def exp(x: Expr) -> Expr:
     shifted = apply("fma", x, 1 / math.log(2), shifter)
     n = shifted - shifter
     r = apply("fma", n, -_LOG2_LOW, apply("fma", n, -_LOG2_HIGH, x))
-    scaled = bitcast(bitcast(_polynomial(r, (1, 1, *_EXP)), _I32) + (bitcast(shifted, _I32) << 23), _F32)
+    scaled = bitcast(bitcast(polynomial(r, (1, 1, *_EXP)), _I32) + (bitcast(shifted, _I32) << 23), _F32)
     # Past the upper end the sum is infinite, and for NaN it is NaN.
     return select(x < -87.33654, 0, select(x <= 88.72283, scaled, x + math.inf))
 
@@ -60,7 +53,7 @@ def log(x: Expr) -> Expr:
     exponent = (bits - 0x3F3504F3) >> 23
     f = bitcast(bits - (exponent << 23), _F32) - 1
     n = cast(exponent, _F32) - select(is_denormal, const(23, _F32), 0)
-    small = apply("fma", f * f, _polynomial(f, (-0.5, *_LOG)), n * _LOG2_LOW)
+    small = apply("fma", f * f, polynomial(f, (-0.5, *_LOG)), n * _LOG2_LOW)
     result = apply("fma", n, _LOG2_HIGH, f + small)
     return select(x > 0, select(x < math.inf, result, x), select(equal(x, 0), const(-math.inf, _F32), math.nan))
 
@@ -68,7 +61,7 @@ def log(x: Expr) -> Expr:
 def _odd_sigmoid(x: Expr, fraction: tuple[Sequence[float], Sequence[float]], saturates: float) -> Expr:
     """A function that rises from -1 to 1. It is exactly that at the ends, and never beyond."""
     square = x * x
-    ratio = x * (_polynomial(square, fraction[0]) / _polynomial(square, fraction[1]))
+    ratio = x * (polynomial(square, fraction[0]) / polynomial(square, fraction[1]))
     return clamp(select(square < saturates**2, ratio, x), -1, 1)
 
 

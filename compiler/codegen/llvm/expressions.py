@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from compiler.codegen.llvm.legalise import legalise
 from compiler.codegen.llvm.primitives import constant, divide, emit_primitive, memory_type, register_type
-from compiler.codegen.llvm.writer import I1, VOID, FunctionWriter, Value, integer, zero
+from compiler.codegen.llvm.writer import I1, I64, VOID, FunctionWriter, Value, integer, zero
 from compiler.ir.dtypes import DType
 from compiler.ir.index import (
     Atom,
@@ -154,11 +154,21 @@ class ExpressionPrinter:
         type = memory_type(dtype, place.width)
         if place.spread or (place.width > 1 and mask is not TRUE):
             name = f"llvm.masked.{'gather' if place.spread else 'load'}.{type.suffix}.{address.type.suffix}"
-            value = out.call(name, type, _aligned(address, dtype), self.value(mask, place.width), zero(type))
+            value = out.call(name, type, _aligned(address, dtype), self._read_mask(mask, place.width), zero(type))
         else:
             address = address if mask is TRUE else out.select(self.value(mask), address, out.module.integers([0]))
             value = out.load(type, address, dtype.bytes)
         return out.compare("icmp ne", value, zero(type)) if dtype is DType.BOOL else value
+
+    def _read_mask(self, mask: Expr, lanes: int) -> Value:
+        """Where a shuffled mask turns out to be constant, LLVM 22 loads a register that is all masked off in full."""
+        out, value = self.out, self.value(mask, lanes)
+        if not isinstance(mask, Shuffle):
+            return value
+        with out.at_level(0):
+            opaque = out.instruction(I64, 'call i64 asm "", "=r,0"(i64 0)')
+            none = out.splat(out.compare("icmp ne", opaque, integer(0)), lanes)
+        return out.binary("or", value, none)
 
     def write(self, place: Place, node: Expr, mask: Expr) -> None:
         out, dtype, address = self.out, place.buffer.dtype, self.address(place)

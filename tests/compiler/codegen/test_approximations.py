@@ -38,6 +38,17 @@ def test_error_bound(name, reference, ulps, target):
 
 
 @on_every_target
+def test_gelu_keeps_its_digits_in_the_tail(target):
+    x = np.concatenate([SPECIAL, np.linspace(-20, 20, 400_001, dtype="f4")])
+    got = run("R.nn.gelu(x)", target, x=x)
+    np.testing.assert_array_equal(got[2:5], [np.inf, 0, np.nan])
+    x, got = x[5:].astype("f8"), got[5:]
+    exact = x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2
+    assert (np.abs(got - exact) <= 2.5e-7 * np.abs(x) + 1e-44).all()
+    assert np.abs(got / exact - 1)[(x > -5) & (np.abs(x) > 1e-30)].max() < 2e-4
+
+
+@on_every_target
 @pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
 def test_conversions_of_half_types_are_exact(half, target):
     every = np.arange(2**16, dtype="u2").view(half)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.ops.tables import agree, on_three_devices
-from tests.harness import build, random, run
+from tests.harness import assert_close, build, on_every_target, random, run
 
 LAST = 2**63 - 1
 
@@ -116,3 +116,11 @@ def test_repeating_and_padding_any_size():
 @pytest.mark.parametrize("dim", [1, 3])
 def test_repeating_and_padding_on_a_mesh(dim):
     agree(repetitions, {"x": random(2, 16, 3, 7), "v": random(4)}, mesh=on_three_devices(x=dim, v=0))
+
+
+@on_every_target
+@pytest.mark.parametrize(("count", "stride"), [(2, 2), (3, 2), (4, 2), (2, 4), (5, 3)])
+def test_a_short_strided_read_stays_inside_its_tensor(count, stride, target):
+    x, r = random(3, count, stride), random(3, 1, 1)
+    body = "(R.strided_slice(x, [2], [0], [1]) - R.strided_slice(x, [2], [1], [2])) * r"
+    assert_close(run(body, target, x=x, r=r), (x[..., :1] - x[..., 1:2]) * r)

@@ -148,10 +148,10 @@ def _group_norm(
 
 
 @converts("MeanVarianceNormalization")
-def _standardise(node: Node, x: Tensor, *, axes: tuple[int, ...] = (0, 2, 3)) -> Tensor:
+def _standardise(node: Node, x: Tensor, *, axes: tuple[int, ...] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
     deviations = centred(x, axes or None)
     powers = mean_square(deviations, axes or None, keepdims=True)
-    return pointwise(lambda value, power: cast(value / (apply("sqrt", power) + 1e-9), x.dtype), deviations, powers)
+    return pointwise(lambda value, power: cast(value / (apply("sqrt", power) + epsilon), x.dtype), deviations, powers)
 
 
 @converts("LpNormalization")
