@@ -10,6 +10,7 @@ from compiler.ir.scalar import Expr, at_most, cast, same
 from compiler.ir.shapes import shape_text
 from compiler.ops.elementwise import astype
 from compiler.ops.fourier import real_inverse, transform
+from compiler.ops.layout import expand_dims
 from compiler.ops.operands import number
 from compiler.ops.tensor import Indices, Tensor, compute, pointwise
 
@@ -68,6 +69,7 @@ def _stft(
     onesided: int = 1,
 ) -> Tensor:
     """Takes time quadratic in the length of a frame."""
+    x = expand_dims(x, (-1,)) if len(x.shape) == 2 else x  # as PyTorch exports a real signal
     _check_parts(x, (1,) if onesided else (1, 2))
     if len(x.shape) != 3 or (window is not None and len(window.shape) != 1):
         raise UserError("the signal must have three dimensions, and the window one")

@@ -87,7 +87,7 @@ def test_one_reply_lists_every_cause_by_node():
         [lost] w = Neg(nowhere)
         [odd] f = Relu<alpha = 1.0>(x)
         [narrow] g = Cast<to = 17>(x)
-        [again] y = RandomNormalLike(c)
+        [again] y = Det(c)
     }"""
     assert dict(refusals(model(text))) == {
         "s": "input: the dtype string is not supported",
@@ -98,7 +98,7 @@ def test_one_reply_lists_every_cause_by_node():
         "lost": "Neg: nothing computes its input 'nowhere'",
         "odd": "Relu: it has no attribute alpha in this opset",
         "narrow": "Cast: the dtype float8e4m3fn is not supported",
-        "again": "RandomNormalLike: the op is not supported",
+        "again": "Det: the op is not supported",
         "missing": "output: nothing computes 'missing'",
     }
 
@@ -137,10 +137,8 @@ def test_four_bit_weights_are_read_only_where_their_width_is_known():
 
 
 def test_an_op_without_a_converter_is_read_through_its_body():
-    assert ("", "MeanVarianceNormalization") not in CONVERTERS
-    function = check(
-        model("(float[n, 3, 4, 5] x) => (float y) { [norm] y = MeanVarianceNormalization(x) }"), (random(2, 3, 4, 5),)
-    )
+    assert ("", "Softsign") not in CONVERTERS
+    function = check(model("(float[n, 3, 4, 5] x) => (float y) { [norm] y = Softsign(x) }"), (random(2, 3, 4, 5),))
     assert {node for kernel in function.info.kernels for node in kernel.nodes} == {"norm"}
 
 
