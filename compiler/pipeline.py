@@ -12,9 +12,8 @@ from api_schemas.mesh import MeshConfig
 from api_schemas.options import CompileOptions
 from api_schemas.sources import Source, is_onnx, refuse_mistaken_format
 from api_schemas.targets import runnable_targets
+from compiler.backends import backend_for
 from compiler.codegen import linking
-from compiler.codegen.llvm.backend import compile_to_object
-from compiler.codegen.llvm.host import print_module
 from compiler.codegen.manifest import describe_functions
 from compiler.codegen.package import package
 from compiler.codegen.weights import Weights
@@ -29,11 +28,6 @@ from compiler.passes.lift import lift_weight_work
 from compiler.passes.multiples import expose_multiples
 from compiler.passes.simplify import simplify
 from compiler.passes.size_limits import limit_sizes
-from compiler.schedule.cpu import RULES
-from compiler.schedule.cpu.layout import choose_layouts
-from compiler.schedule.cpu.loop_nest import loop_nest
-from compiler.schedule.cpu.packing import pack_weights
-from compiler.schedule.driver import Scheduler
 from compiler.sharding.partition import partition
 from compiler.sharding.propagation import propagate
 
@@ -55,23 +49,21 @@ STAGES = (
 
 def run_passes(source: Source, mesh: MeshConfig, target: str, options: CompileOptions) -> Iterator[object]:
     """Gives the result of each of `STAGES` in turn. The last is the artifact."""
-    machine = MACHINES[target]
+    backend = backend_for(target, options)
     yield (module := _parse(source, mesh, options))
     yield (module := propagate(module, mesh.placements))
     yield (programs := [partition(function, module.meshes) for function in module.functions])
     yield (programs := [expose_multiples(simplify(limit_sizes(program))) for program in programs])
     yield (programs := [lift_weight_work(program) for program in programs])
     yield (programs := [fuse(program) for program in programs])
-    yield (programs := [fuse_setup(pack_weights(choose_layouts(program, machine), machine)) for program in programs])
-    yield (programs := list(map(Scheduler(RULES, loop_nest, machine).schedule, programs)))
+    yield (programs := [fuse_setup(backend.lay_out(program)) for program in programs])
+    yield (programs := [backend.schedule(program) for program in programs])
     weights = Weights(module)
     yield (plans := list(map(plan_host, programs, map(weights.offsets, module.functions))))
     functions = describe_functions(module, plans)
-    llvm_ir = print_module(plans, functions, machine)
-    code = compile_to_object(llvm_ir, machine)
-    yield llvm_ir
-    yield (library := linking.link(code, machine, programs))
-    yield package(module, functions, library, weights, target)
+    yield (code := backend.generate(plans, functions))
+    yield (files := backend.link(code, plans, functions))
+    yield package(module, functions, files, weights, target)
 
 
 def _parse(source: Source, mesh: MeshConfig, options: CompileOptions) -> Module:

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 
 from api_schemas.jobs import digest_of
 from api_schemas.manifest import FunctionInfo, Manifest
-from compiler.codegen.header import write_header
 from compiler.codegen.weights import Weights
 from compiler.fingerprint import fingerprint
 from compiler.ir.graph import Module
@@ -19,9 +18,8 @@ _ALIGNMENT_FIELD = 0xD935  # the extra field with which Android's tools pad an e
 
 
 def package(
-    module: Module, functions: Mapping[str, FunctionInfo], library: bytes, weights: Weights, target: str
+    module: Module, functions: Mapping[str, FunctionInfo], files: Mapping[str, bytes], weights: Weights, target: str
 ) -> bytes:
-    files = {"model.so": library, "model.h": write_header(target, functions.values()).encode()}
     checksums = {name: digest_of(content) for name, content in files.items()}
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as writer:

@@ -147,6 +147,12 @@ class For(Statement):
         return (self.axis,)
 
 
+class Unrolled(For):
+    """A loop that is worth printing `factor` steps at a time. A back end may take it for a plain one."""
+
+    factor: int
+
+
 class If(Statement):
     condition: Expr
     body: tuple[Statement, ...]

@@ -28,8 +28,9 @@ def _lines(result: object) -> Iterator[str]:
             yield result
         case bytes() if zipfile.is_zipfile(archive := io.BytesIO(result)):
             yield zipfile.ZipFile(archive).read("manifest.json").decode()
-        case bytes():
-            yield f"model.so: {len(result)} bytes"
+        case dict():
+            for name, content in result.items():
+                yield f"{name}: {len(content)} bytes" if isinstance(content, bytes) else f"// {name}\n{content}"
         case list():
             yield from itertools.chain.from_iterable(map(_lines, result))
             programs = [each for each in result if isinstance(each, Program)]

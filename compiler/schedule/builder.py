@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Axis, Index, Symbol, interval
-from compiler.ir.loops import Assign, Define, For, If, Let, Local, Place, Statement, Write
+from compiler.ir.loops import THREADS, Assign, Define, For, If, Kernel, Let, Local, Place, Statement, Unrolled, Write
 from compiler.ir.scalar import FALSE, TRUE, Buffer, Const, Expr, Var
 
 
@@ -21,6 +21,10 @@ class Builder:
     @property
     def body(self) -> tuple[Statement, ...]:
         return tuple(self._blocks[0])
+
+    def kernel(self, name: str, buffers: tuple[Buffer, ...], sizes: tuple[Symbol, ...]) -> Kernel:
+        """All that has been emitted. The kernel may take further sizes after the given ones."""
+        return Kernel(name, buffers, (*sizes, THREADS), self.body, self.task, tuple(self.scratch))
 
     def emit(self, statement: Statement) -> None:
         self._blocks[-1].append(statement)
@@ -66,7 +70,7 @@ class Builder:
         return 0 if count == 1 else self.task
 
     @contextmanager
-    def loop(self, extent: Index, name: str = "n") -> Iterator[Index]:
+    def loop(self, extent: Index, name: str = "n", unroll: int = 1) -> Iterator[Index]:
         if extent == 1:
             yield 0
             return
@@ -74,7 +78,7 @@ class Builder:
         with self._block() as body:
             yield axis
         if extent != 0:
-            self.emit(For(axis, tuple(body)))
+            self.emit(Unrolled(axis, tuple(body), unroll) if unroll > 1 else For(axis, tuple(body)))
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:

@@ -2,33 +2,37 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
 from compiler.ir.branches import map_steps
 from compiler.ir.index import Symbol
-from compiler.ir.loops import THREADS, Kernel, Launch
+from compiler.ir.loops import Kernel, Launch
 from compiler.ir.nests import Nest
 from compiler.ir.scalar import below
 from compiler.ir.shapes import volume
 from compiler.ir.stages import Program, Stage, Step
-from compiler.machine import Machine
 from compiler.schedule.builder import Builder
 from compiler.schedule.canonical import canonicalise
 
-Rule: TypeAlias = Callable[[Stage, Machine, Builder], str | None]
-"""Emits the loops of a canonical stage that has at least one element; or emits nothing, and says why not."""
-NestRule: TypeAlias = Callable[[Nest, Machine, Builder], None]
-
+_Machine = TypeVar("_Machine")
+_Builder = TypeVar("_Builder", bound=Builder)
 _Declined: TypeAlias = tuple[tuple[str, str], ...]
 
 
-class Scheduler:
-    """One serves a whole module, so that equal steps share a kernel."""
+class Scheduler(Generic[_Machine, _Builder]):
+    """One serves a whole module, so that equal steps share a kernel.
 
-    def __init__(self, rules: Sequence[Rule], nest_rule: NestRule, machine: Machine) -> None:
-        self._rules = rules
-        self._nest_rule = nest_rule
-        self._machine = machine
+    A rule emits the loops of a canonical stage that has at least one element; or emits nothing, and says why not.
+    """
+
+    def __init__(
+        self,
+        rules: Sequence[Callable[[Stage, _Machine, _Builder], str | None]],
+        nest_rule: Callable[[Nest, _Machine, _Builder], None],
+        machine: _Machine,
+        new_builder: Callable[[], _Builder],
+    ) -> None:
+        self._rules, self._nest_rule, self._machine, self._new_builder = rules, nest_rule, machine, new_builder
         self._kernels: dict[Stage | Nest, tuple[Kernel, str, _Declined]] = {}
 
     def schedule(self, program: Program) -> Program:
@@ -45,20 +49,14 @@ class Scheduler:
             self._kernels[canonical.step] = self._kernel(canonical.step, tuple(canonical.sizes))
         kernel, rule, declined = self._kernels[canonical.step]
         buffers = tuple(canonical.buffers[buffer] for buffer in kernel.buffers)
-        sizes = (*canonical.sizes.values(), THREADS)
+        sizes = tuple(canonical.sizes.get(size, size) for size in kernel.sizes)
         return Launch(step.origins, step.outputs, kernel, buffers, sizes, below(0, volume(step.axes)), rule, declined)
 
     def _kernel(self, step: Stage | Nest, sizes: tuple[Symbol, ...]) -> tuple[Kernel, str, _Declined]:
-        builder = Builder()
-        rule, declined = self._apply_first_rule(step, builder)
-        name, buffers = f"{rule}_{len(self._kernels)}", step.inputs + step.outputs
-        return (
-            Kernel(name, buffers, (*sizes, THREADS), builder.body, builder.task, tuple(builder.scratch)),
-            rule,
-            declined,
-        )
+        rule, declined = self._apply_first_rule(step, builder := self._new_builder())
+        return builder.kernel(f"{rule}_{len(self._kernels)}", step.inputs + step.outputs, sizes), rule, declined
 
-    def _apply_first_rule(self, step: Stage | Nest, builder: Builder) -> tuple[str, _Declined]:
+    def _apply_first_rule(self, step: Stage | Nest, builder: _Builder) -> tuple[str, _Declined]:
         if isinstance(step, Nest):
             self._nest_rule(step, self._machine, builder)
             return self._nest_rule.__name__, ()

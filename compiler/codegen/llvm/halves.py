@@ -1,7 +1,7 @@
 """Conversions of the half types in integer code. LLVM would call helpers for them that `model.so` does not have."""
 
 from compiler.ir.dtypes import DType
-from compiler.ir.scalar import Expr, bitcast, cast, const, equal, is_nan, select
+from compiler.ir.scalar import Expr, bitcast, cast, const, is_nan, select
 
 _F32, _U16, _U32 = DType.FLOAT32, DType.UINT16, DType.UINT32
 _REBIAS = (127 - 15) << 23
@@ -32,13 +32,6 @@ def narrow_to_float16(x: Expr) -> Expr:
     finite = select(size < 2**-14, denormal, _shift_to_nearest_even(bitcast(size, _U32) - _REBIAS, 13))
     magnitude = select(size < 2**16, finite, select(is_nan(x), const(0x7E00, _U32), 0x7C00))
     return bitcast(cast(magnitude | ((bitcast(x, _U32) >> 16) & 0x8000), _U16), DType.FLOAT16)
-
-
-def narrow_to_odd(x: Expr) -> Expr:
-    """A float64 as a float32 whose last bit is set if any was lost, so that a second rounding does no harm."""
-    nearest = cast(x, _F32)
-    back, bits = cast(nearest, DType.FLOAT64), bitcast(nearest, _U32)
-    return select(equal(back, x) | is_nan(x), nearest, bitcast((bits - cast(abs(back) > abs(x), _U32)) | 1, _F32))
 
 
 def _shift_to_nearest_even(bits: Expr, places: int) -> Expr:

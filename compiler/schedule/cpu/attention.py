@@ -21,13 +21,14 @@ from compiler.ir.shapes import point, volume
 from compiler.ir.softmax_sum import finite_shift
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
+from compiler.schedule.attention_form import AttentionForm
 from compiler.schedule.builder import Builder
-from compiler.schedule.cpu.attention_form import AttentionForm
 from compiler.schedule.cpu.factors import RightFactor
-from compiler.schedule.cpu.loops import each_run, in_parallel, part_count, share, vectors, wanted_tasks
+from compiler.schedule.cpu.loops import each_run, in_parallel, part_count, share, wanted_tasks
 from compiler.schedule.cpu.tiles import Tile, tile_routine
 from compiler.schedule.cpu.transpose import transpose_routine, transpose_square
 from compiler.schedule.lanes import Lanes
+from compiler.schedule.loops import vectors
 from compiler.schedule.vectoriser import Point
 
 _TASK_QUERIES = 256

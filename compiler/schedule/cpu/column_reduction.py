@@ -3,9 +3,10 @@
 from compiler.ir.shapes import estimate
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
+from compiler.schedule.analysis import dense_row_axis, row_axes
 from compiler.schedule.builder import Builder
-from compiler.schedule.cpu.analysis import dense_row_axis, row_axes, width_for
 from compiler.schedule.cpu.fallback import across_lanes
+from compiler.schedule.cpu.loops import width_for
 
 ACCUMULATORS = 4
 """Vectors in flight, to cover the latency of an addition."""

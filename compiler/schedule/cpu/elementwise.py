@@ -3,8 +3,8 @@
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
 from compiler.schedule.builder import Builder
-from compiler.schedule.cpu.analysis import width_for
 from compiler.schedule.cpu.fallback import across_lanes
+from compiler.schedule.cpu.loops import width_for
 
 _BLOCK = 4096
 

@@ -13,11 +13,12 @@ from compiler.ir.node import find, free_variables, substitute
 from compiler.ir.scalar import Apply, Expr, Load, Lookup, below, const
 from compiler.ir.shapes import point, position, stride, volume
 from compiler.passes.memory import ALIGNMENT
+from compiler.schedule.analysis import longest_runs, reads_densely
 from compiler.schedule.builder import Builder
-from compiler.schedule.cpu.analysis import reads_densely
-from compiler.schedule.cpu.loops import each_point, each_run, vectors
+from compiler.schedule.cpu.loops import each_run
 from compiler.schedule.cpu.tiles import Tile
 from compiler.schedule.cpu.transpose import transpose_square
+from compiler.schedule.loops import each_point, vectors
 from compiler.schedule.vectoriser import Point
 
 _LARGEST_WINDOW = 128
@@ -41,7 +42,7 @@ class LeftFactor:
             corner = at.inner(dict.fromkeys(product.rows + product.depth, 0)).index(product.left.offset)
             strides = tuple(map(at.index, self._strides))
             return Place(product.left.buffer, corner + first * strides[0] + start * strides[1]), strides
-        depth_axes, left = _longest_runs(product.depth, product.left)
+        depth_axes, left = longest_runs(product.depth, product.left)
         with builder.loop(height, "row") as row:
             in_row = at.inner(point(product.rows, first + row))
             for each, k in each_run(in_row, depth_axes, start, depth, self._tile.width):
@@ -104,7 +105,7 @@ class RightFactor:
 
     def _pack(self, at: Point, base: Index, first: Index, count: Index, start: Index, depth: Index) -> None:
         product, tile, builder = self._product, self._tile, at.builder
-        columns, right = _longest_runs(product.columns, product.right)
+        columns, right = longest_runs(product.columns, product.right)
         if (window := window_size(product)) == 1:
             with builder.loop(depth, "k") as k:
                 for each, column in each_run(
@@ -141,16 +142,6 @@ def window_size(product: Contraction) -> int:
     """The points of all depth axes but the first, if they are few. Blocks of the depth must not cut through them."""
     size = volume(product.depth[1:])
     return size if isinstance(size, int) and size <= _LARGEST_WINDOW else 1
-
-
-def _longest_runs(axes: Sequence[Axis], factor: Expr) -> tuple[Sequence[Axis], Expr]:
-    """The factor over fewer axes: the last ones are joined for as long as its loads run on through memory."""
-    for start in range(len(axes) - 1):
-        joined = Axis("joined", volume(axes[start:]))
-        rewritten = substitute(factor, point(axes[start:], joined))
-        if all(stride(load.offset, joined) in (0, 1) for load in find(rewritten, Load)):
-            return (*axes[:start], joined), rewritten
-    return axes, factor
 
 
 def _even_strides(factor: Expr, *groups: Sequence[Axis]) -> tuple[Index, ...] | None:

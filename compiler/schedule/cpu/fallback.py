@@ -6,9 +6,10 @@ from compiler.ir.index import Axis, ceil_div, minimum
 from compiler.ir.shapes import point, volume
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
+from compiler.schedule.analysis import row_axes, work
 from compiler.schedule.builder import Builder
-from compiler.schedule.cpu.analysis import row_axes, width_for, work
-from compiler.schedule.cpu.loops import each_point, each_vector, in_parallel, vectors
+from compiler.schedule.cpu.loops import in_parallel, width_for
+from compiler.schedule.loops import each_point, each_vector, vectors
 from compiler.schedule.vectoriser import Point
 
 

@@ -3,8 +3,8 @@
 from compiler.ir.contraction import Contraction
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
+from compiler.schedule.analysis import reads_densely
 from compiler.schedule.builder import Builder
-from compiler.schedule.cpu.analysis import reads_densely
 from compiler.schedule.cpu.fallback import across_lanes
 from compiler.schedule.cpu.tiles import Tile
 

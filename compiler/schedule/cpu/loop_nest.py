@@ -1,61 +1,17 @@
 """Nests, which run as they are written: threads share the independent axes, and all else is serial."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
 
-from compiler.ir.index import Axis, Index
-from compiler.ir.loops import Assign, For, If, Let, Place, Statement
-from compiler.ir.nests import Fill, Nest, Store
-from compiler.ir.node import find, replace
-from compiler.ir.scalar import Buffer, Expr, in_range
-from compiler.ir.shapes import flatten, point, volume
+from compiler.ir.nests import Nest
+from compiler.ir.node import replace
+from compiler.ir.shapes import point, volume
 from compiler.machine import Machine
 from compiler.schedule.builder import Builder
-from compiler.schedule.cpu.loops import in_parallel, vectors
-from compiler.schedule.vectoriser import Point
+from compiler.schedule.cpu.loops import in_parallel
+from compiler.schedule.nests import in_order
 
 
 def loop_nest(nest: Nest, machine: Machine, builder: Builder) -> None:
     scratch = {each: builder.allocate("temporary", each.size, each.dtype) for each in nest.temporaries}
     written_by_each = nest.outputs[0].size // volume(nest.axes)
     for unit in in_parallel(builder, volume(nest.axes), written_by_each * machine.lanes()):
-        _block(replace(nest.body, scratch), point(nest.axes, builder.define("point", unit)), {}, machine, builder)
-
-
-def _block(
-    body: Sequence[Statement], axes: Mapping[Axis, Index], outer: Mapping[Any, Any], machine: Machine, builder: Builder
-) -> None:
-    variables = dict(outer)
-    for statement in body:
-        # Nothing that was computed is carried over, since any statement may change what a load or a variable gives.
-        used = {each: builder.let(variables[each]) for each in find(_evaluated(statement), Expr) if each in variables}
-        at = Point(builder).inner(axes, known=used)
-        match statement:
-            case Let(variable=variable, value=value, mutable=mutable):
-                variables[variable] = builder.variable(at.value(value), 1) if mutable else at.value(value)
-            case Assign(variable=variable, value=value):
-                builder.assign([variables[variable]], [at.value(value)])
-            case Store(buffer=buffer, indices=indices, value=value):
-                offset = flatten(indices, buffer.shape)
-                stored, is_inside = at.values((value, in_range(offset, buffer.size)))
-                with builder.when(is_inside):
-                    builder.write(Place(buffer, at.index(offset)), stored)
-            case Fill(buffer=buffer, source=source):
-                for start, lanes in vectors(builder, buffer.size, machine.lanes(buffer.dtype)):
-                    element = lanes.read(source, start + lanes.lane) if isinstance(source, Buffer) else source
-                    builder.write(lanes.place(buffer, start + lanes.lane), element, lanes.mask)
-            case For(axis=axis, body=inner):
-                with builder.loop(at.index(axis.extent), axis.name) as counter:
-                    _block(inner, {**axes, axis: counter}, variables, machine, builder)
-            case If(condition=condition, body=inner):
-                with builder.when(at.value(condition)):
-                    _block(inner, axes, variables, machine, builder)
-
-
-def _evaluated(statement: Statement) -> object:
-    match statement:
-        case For(axis=axis):
-            return axis.extent
-        case If(condition=condition):
-            return condition
-    return statement
+        in_order(replace(nest.body, scratch), point(nest.axes, builder.define("point", unit)), machine.lanes(), builder)

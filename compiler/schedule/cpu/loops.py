@@ -1,14 +1,17 @@
 """Loop shapes that the CPU rules share. Each is a generator whose consumer emits the body, once for each variant."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 
+from compiler.ir.dtypes import DType
 from compiler.ir.index import Axis, Index, ceil_div, maximum, minimum
 from compiler.ir.loops import THREADS
-from compiler.ir.scalar import below
+from compiler.ir.node import find
+from compiler.ir.scalar import Expr
 from compiler.ir.shapes import point
+from compiler.ir.stages import Stage
+from compiler.machine import Machine
 from compiler.schedule.builder import Builder
-from compiler.schedule.lanes import Lanes
+from compiler.schedule.loops import vectors
 from compiler.schedule.vectoriser import Point
 
 _GRAIN = 1 << 15
@@ -41,34 +44,9 @@ def in_parallel(builder: Builder, units: Index, unit_work: Index) -> Iterator[In
         yield first + unit
 
 
-def vectors(builder: Builder, extent: Index, *widths: int) -> Iterator[tuple[Index, Lanes]]:
-    """The start and the lanes of vectors that cover `extent`: whole ones of each width in turn, then a masked one."""
-    start: Index = 0
-    for width in widths:
-        count, extent = extent // width, extent % width
-        if count != 0:
-            with builder.loop(count, "v") as vector:
-                yield start + vector * width, Lanes(width)
-        start = start + count * width
-    if extent != 0:
-        with builder.when(below(0, extent)):
-            tail = Lanes.first(extent, widths[-1])
-            yield start, Lanes(tail.width, builder.let(tail.mask))
-
-
-def each_point(at: Point, axes: Sequence[Axis]) -> Iterator[Point]:
-    with ExitStack() as loops:
-        yield at.inner({axis: loops.enter_context(at.builder.loop(axis.extent, axis.name)) for axis in axes})
-
-
-def each_vector(at: Point, axes: Sequence[Axis], *widths: int) -> Iterator[Point]:
-    """All points of `axes`, with vectors along the last."""
-    if not axes:
-        yield at.inner({})
-        return
-    for row in each_point(at, axes[:-1]):
-        for start, lanes in vectors(at.builder, axes[-1].extent, *widths):
-            yield row.inner({axes[-1]: start + lanes.lane}, lanes)
+def width_for(stage: Stage, machine: Machine) -> int:
+    has_doubles = any(node.dtype is DType.FLOAT64 for node in find(stage.values, Expr))
+    return machine.lanes(DType.FLOAT64 if has_doubles else DType.FLOAT32)
 
 
 def each_run(at: Point, axes: Sequence[Axis], first: Index, count: Index, width: int) -> Iterator[tuple[Point, Index]]:

@@ -15,10 +15,11 @@ from compiler.ir.shapes import estimate, extents, point, position, volume
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
 from compiler.schedule.accumulator import Accumulator
+from compiler.schedule.analysis import dense_row_axis, reads_densely, row_axes, work
 from compiler.schedule.builder import Builder
-from compiler.schedule.cpu.analysis import dense_row_axis, reads_densely, row_axes, width_for, work
 from compiler.schedule.cpu.column_reduction import ACCUMULATORS
-from compiler.schedule.cpu.loops import each_vector, in_parallel
+from compiler.schedule.cpu.loops import in_parallel, width_for
+from compiler.schedule.loops import each_vector
 from compiler.schedule.vectoriser import Point
 
 _LONGEST_KEPT_ROW = 1 << 20

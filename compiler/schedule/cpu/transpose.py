@@ -6,15 +6,15 @@ from functools import cache
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Axis, Index, Symbol, ceil_div, minimum
 from compiler.ir.loops import Call, Place, Read, Routine, Shuffle
-from compiler.ir.node import Node, find, walk
-from compiler.ir.scalar import Buffer, Expr, Load
-from compiler.ir.shapes import estimate, point, volume
+from compiler.ir.scalar import Buffer, Expr
+from compiler.ir.shapes import point, volume
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
+from compiler.schedule.analysis import crossing, work
 from compiler.schedule.builder import Builder
-from compiler.schedule.cpu.analysis import is_dense, width_for, work
-from compiler.schedule.cpu.loops import in_parallel, vectors
+from compiler.schedule.cpu.loops import in_parallel, width_for
 from compiler.schedule.lanes import Lanes
+from compiler.schedule.loops import vectors
 from compiler.schedule.vectoriser import Point
 
 
@@ -22,34 +22,10 @@ def transpose(stage: Stage, machine: Machine, builder: Builder) -> str | None:
     if stage.reductions:
         return "it has a reduction"
     width = width_for(stage, machine)
-    long_enough = [axis for axis in stage.axes if estimate(axis.extent) >= width // 2]
-    for source_axis in reversed(long_enough[:-1] if long_enough[-1:] == list(stage.axes[-1:]) else []):
-        if turned := _turned_parts(stage, source_axis, width):
-            _emit(stage, builder, source_axis, turned, width)
-            return None
-    return "it reads nothing across its output"
-
-
-def _turned_parts(stage: Stage, source_axis: Axis, width: int) -> list[Expr]:
-    """The largest subexpressions that are read densely along the source axis, and not along the output."""
-    last = stage.axes[-1]
-
-    def is_turned(node: Node) -> bool:
-        loads = [load for load in find(node, Load) if last in load.free]
-        return (
-            isinstance(node, Expr)
-            and bool(loads)
-            and all(source_axis in load.free and is_dense(load, source_axis, width) for load in loads)
-            and not any(is_dense(load, last, width) for load in loads)
-        )
-
-    if not any(map(is_turned, stage.loads)):
-        return []
-    return [
-        node
-        for node in walk(stage.values, lambda node: not is_turned(node))
-        if isinstance(node, Expr) and is_turned(node)
-    ]
+    if not (found := crossing(stage, width)):
+        return "it reads nothing across its output"
+    _emit(stage, builder, *found, width)
+    return None
 
 
 def _emit(stage: Stage, builder: Builder, source_axis: Axis, turned: Sequence[Expr], width: int) -> None:

@@ -16,15 +16,14 @@ from compiler.ir.reductions import Reduction
 from compiler.ir.scalar import Buffer, Load
 from compiler.ir.shapes import axes_over, estimate, volume
 from compiler.ir.stages import Program, Stage, Step
-from compiler.machine import Machine
 
 T = TypeVar("T")
 
 
-def choose_layouts(program: Program, machine: Machine) -> Program:
-    """Needs fused steps."""
+def choose_layouts(program: Program, lanes: int) -> Program:
+    """Needs fused steps. Fewer channels than `lanes` stay where they are."""
     fixed = {*program.outputs, *(each for step in program.steps if not isinstance(step, Stage) for each in step.inputs)}
-    chooser = _Chooser(program.weights.union(program.prepared), fixed, machine.lanes())
+    chooser = _Chooser(program.weights.union(program.prepared), fixed, lanes)
     steps = tuple(new for step in program.steps for new in chooser.visit(step))
     unfused = {chooser.moved[each][0]: why for each, why in program.unfused.items() if each in chooser.moved}
     return dataclasses.replace(program, steps=steps, unfused={**program.unfused, **unfused})

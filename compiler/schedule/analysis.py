@@ -1,20 +1,15 @@
-"""What the CPU rules ask about a stage."""
+"""What the rules of every target ask about a stage."""
 
-from compiler.ir.dtypes import DType
+from collections.abc import Sequence
+
 from compiler.ir.index import Axis, Index, total
 from compiler.ir.node import Node, find, substitute, walk
 from compiler.ir.reductions import Reduction
 from compiler.ir.scalar import Apply, Expr, Load, is_costly
-from compiler.ir.shapes import estimate, stride, volume
+from compiler.ir.shapes import estimate, point, stride, volume
 from compiler.ir.stages import Stage
-from compiler.machine import Machine
 
 _COSTLY = 16
-
-
-def width_for(stage: Stage, machine: Machine) -> int:
-    has_doubles = any(node.dtype is DType.FLOAT64 for node in find(stage.values, Expr))
-    return machine.lanes(DType.FLOAT64 if has_doubles else DType.FLOAT32)
 
 
 def row_axes(stage: Stage) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
@@ -53,3 +48,44 @@ def reads_densely(root: object, axis: Axis, width: int) -> bool:
     """Whether the largest buffer that is read along the axis is read densely."""
     loads = [load for load in find(root, Load) if axis in load.free]
     return not loads or is_dense(max(loads, key=lambda load: estimate(load.buffer.bytes)), axis, width)
+
+
+def crossing(stage: Stage, width: int) -> tuple[Axis, list[Expr]] | None:
+    """An axis other than the output's last along which the stage reads, and the parts that it reads so."""
+    long_enough = [axis for axis in stage.axes if estimate(axis.extent) >= width // 2]
+    for source_axis in reversed(long_enough[:-1] if long_enough[-1:] == list(stage.axes[-1:]) else []):
+        if turned := _turned_parts(stage, source_axis, width):
+            return source_axis, turned
+    return None
+
+
+def _turned_parts(stage: Stage, source_axis: Axis, width: int) -> list[Expr]:
+    """The largest subexpressions that are read densely along the source axis, and not along the output."""
+    last = stage.axes[-1]
+
+    def is_turned(node: Node) -> bool:
+        loads = [load for load in find(node, Load) if last in load.free]
+        return (
+            isinstance(node, Expr)
+            and bool(loads)
+            and all(source_axis in load.free and is_dense(load, source_axis, width) for load in loads)
+            and not any(is_dense(load, last, width) for load in loads)
+        )
+
+    if not any(map(is_turned, stage.loads)):
+        return []
+    return [
+        node
+        for node in walk(stage.values, lambda node: not is_turned(node))
+        if isinstance(node, Expr) and is_turned(node)
+    ]
+
+
+def longest_runs(axes: Sequence[Axis], factor: Expr) -> tuple[Sequence[Axis], Expr]:
+    """The factor over fewer axes: the last ones are joined for as long as its loads run on through memory."""
+    for start in range(len(axes) - 1):
+        joined = Axis("joined", volume(axes[start:]))
+        rewritten = substitute(factor, point(axes[start:], joined))
+        if all(stride(load.offset, joined) in (0, 1) for load in find(rewritten, Load)):
+            return (*axes[:start], joined), rewritten
+    return axes, factor

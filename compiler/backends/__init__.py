@@ -1,0 +1,30 @@
+"""What differs between targets, from the layout of memory on."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from api_schemas.manifest import FunctionInfo
+from api_schemas.options import CompileOptions
+from compiler.backends.cpu import CpuBackend
+from compiler.ir.plan import Plan
+from compiler.ir.stages import Program
+from compiler.machine import MACHINES
+
+
+class Backend(Protocol):
+    """One serves one module."""
+
+    def lay_out(self, program: Program) -> Program:
+        """Chooses how tensors and weights lie in memory. It needs fused steps, and may add to the setup."""
+
+    def schedule(self, program: Program) -> Program: ...
+
+    def generate(self, plans: Sequence[Plan], functions: Mapping[str, FunctionInfo]) -> Any:
+        """The code, in a form that can be printed."""
+
+    def link(self, code: Any, plans: Sequence[Plan], functions: Mapping[str, FunctionInfo]) -> Mapping[str, bytes]:
+        """The artifact's files, but for its manifest and its weights."""
+
+
+def backend_for(target: str, options: CompileOptions) -> Backend:
+    return CpuBackend(target, MACHINES[target])

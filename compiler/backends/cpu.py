@@ -1,0 +1,37 @@
+"""For CPUs: one library, which holds the kernels, the host plan and the runtime."""
+
+from collections.abc import Mapping, Sequence
+
+from api_schemas.manifest import FunctionInfo
+from compiler.codegen import linking
+from compiler.codegen.header import write_header
+from compiler.codegen.llvm.backend import compile_to_object
+from compiler.codegen.llvm.host import print_module
+from compiler.ir.plan import Plan
+from compiler.ir.stages import Program
+from compiler.machine import Machine
+from compiler.schedule.builder import Builder
+from compiler.schedule.cpu import RULES
+from compiler.schedule.cpu.loop_nest import loop_nest
+from compiler.schedule.cpu.packing import pack_weights
+from compiler.schedule.driver import Scheduler
+from compiler.schedule.layout import choose_layouts
+
+
+class CpuBackend:
+    def __init__(self, target: str, machine: Machine) -> None:
+        self._target, self._machine = target, machine
+        self._scheduler = Scheduler(RULES, loop_nest, machine, Builder)
+
+    def lay_out(self, program: Program) -> Program:
+        return pack_weights(choose_layouts(program, self._machine.lanes()), self._machine)
+
+    def schedule(self, program: Program) -> Program:
+        return self._scheduler.schedule(program)
+
+    def generate(self, plans: Sequence[Plan], functions: Mapping[str, FunctionInfo]) -> str:
+        return print_module(plans, functions, self._machine)
+
+    def link(self, code: str, plans: Sequence[Plan], functions: Mapping[str, FunctionInfo]) -> Mapping[str, bytes]:
+        library = linking.link(compile_to_object(code, self._machine), self._machine, [plan.program for plan in plans])
+        return {"model.so": library, "model.h": write_header(self._target, functions.values()).encode()}

@@ -1,0 +1,58 @@
+"""The body of a nest, as one thread runs it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from compiler.ir.index import Axis, Index
+from compiler.ir.loops import Assign, For, If, Let, Place, Statement
+from compiler.ir.nests import Fill, Store
+from compiler.ir.node import find
+from compiler.ir.scalar import Buffer, Expr, in_range
+from compiler.ir.shapes import flatten
+from compiler.schedule.builder import Builder
+from compiler.schedule.loops import vectors
+from compiler.schedule.vectoriser import Point
+
+
+def in_order(body: Sequence[Statement], axes: Mapping[Axis, Index], width: int, builder: Builder) -> None:
+    """Whole buffers are filled in vectors of `width`. All else is scalar."""
+    _block(body, axes, {}, width, builder)
+
+
+def _block(
+    body: Sequence[Statement], axes: Mapping[Axis, Index], outer: Mapping[Any, Any], width: int, builder: Builder
+) -> None:
+    variables = dict(outer)
+    for statement in body:
+        # Nothing that was computed is carried over, since any statement may change what a load or a variable gives.
+        used = {each: builder.let(variables[each]) for each in find(_evaluated(statement), Expr) if each in variables}
+        at = Point(builder).inner(axes, known=used)
+        match statement:
+            case Let(variable=variable, value=value, mutable=mutable):
+                variables[variable] = builder.variable(at.value(value), 1) if mutable else at.value(value)
+            case Assign(variable=variable, value=value):
+                builder.assign([variables[variable]], [at.value(value)])
+            case Store(buffer=buffer, indices=indices, value=value):
+                offset = flatten(indices, buffer.shape)
+                stored, is_inside = at.values((value, in_range(offset, buffer.size)))
+                with builder.when(is_inside):
+                    builder.write(Place(buffer, at.index(offset)), stored)
+            case Fill(buffer=buffer, source=source):
+                for start, lanes in vectors(builder, buffer.size, width):
+                    element = lanes.read(source, start + lanes.lane) if isinstance(source, Buffer) else source
+                    builder.write(lanes.place(buffer, start + lanes.lane), element, lanes.mask)
+            case For(axis=axis, body=inner):
+                with builder.loop(at.index(axis.extent), axis.name) as counter:
+                    _block(inner, {**axes, axis: counter}, variables, width, builder)
+            case If(condition=condition, body=inner):
+                with builder.when(at.value(condition)):
+                    _block(inner, axes, variables, width, builder)
+
+
+def _evaluated(statement: Statement) -> object:
+    match statement:
+        case For(axis=axis):
+            return axis.extent
+        case If(condition=condition):
+            return condition
+    return statement
