@@ -1,4 +1,4 @@
-"""A small model of each CPU target. Every tile size is derived from it."""
+"""A small model of each target. Every tile size is derived from it."""
 
 from dataclasses import dataclass
 
@@ -31,3 +31,23 @@ MACHINES = {
     "cpu:x86-64-v4": Machine(_X86, "x86-64-v4", 64, 32, 32 * KIB, 1024 * KIB, converts_float16=True),
     "cpu:aarch64": Machine("aarch64-unknown-linux-gnu", "generic", 16, 32, 64 * KIB, 1024 * KIB, converts_float16=True),
 }
+
+
+@dataclass(frozen=True)
+class Gpu:
+    architectures: tuple[str, ...]
+    """There is a cubin for each, and PTX for the first."""
+    multiprocessors: int
+    widest_grid: int = 1 << 30
+
+
+GPUS = {
+    "cuda": Gpu(("sm_80", "sm_90"), 108),
+    "cuda:sm_80": Gpu(("sm_80",), 108),
+    "cuda:sm_86": Gpu(("sm_86",), 72),
+    "cuda:sm_89": Gpu(("sm_89",), 72),
+    "cuda:sm_90": Gpu(("sm_90",), 132),
+}
+
+MOST_SHARED_BYTES = 99 * KIB
+"""What a block can have on every one of these GPUs."""

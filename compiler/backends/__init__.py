@@ -6,9 +6,10 @@ from typing import Any, Protocol
 from api_schemas.manifest import FunctionInfo
 from api_schemas.options import CompileOptions
 from compiler.backends.cpu import CpuBackend
+from compiler.backends.cuda import CudaBackend
 from compiler.ir.plan import Plan
 from compiler.ir.stages import Program
-from compiler.machine import MACHINES
+from compiler.machine import GPUS, MACHINES
 
 
 class Backend(Protocol):
@@ -27,4 +28,4 @@ class Backend(Protocol):
 
 
 def backend_for(target: str, options: CompileOptions) -> Backend:
-    return CpuBackend(target, MACHINES[target])
+    return CudaBackend(GPUS[target], options) if target in GPUS else CpuBackend(target, MACHINES[target])

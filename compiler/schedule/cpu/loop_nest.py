@@ -1,6 +1,5 @@
 """Nests, which run as they are written: threads share the independent axes, and all else is serial."""
 
-
 from compiler.ir.nests import Nest
 from compiler.ir.node import replace
 from compiler.ir.shapes import point, volume

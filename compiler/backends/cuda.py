@@ -1,0 +1,67 @@
+"""For CUDA: a cubin for each kernel and architecture, and a plan for the runtime to follow."""
+
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from api_schemas.manifest import FunctionInfo
+from api_schemas.options import CompileOptions
+from compiler.codegen.cuda import nvrtc
+from compiler.codegen.cuda.kernels import print_kernel
+from compiler.ir.branches import all_steps
+from compiler.ir.gpu import GpuKernel
+from compiler.ir.loops import Launch
+from compiler.ir.plan import Plan
+from compiler.ir.stages import Program
+from compiler.machine import Gpu
+from compiler.schedule.cuda import RULES
+from compiler.schedule.cuda.blocks import BlockBuilder
+from compiler.schedule.cuda.loop_nest import loop_nest
+from compiler.schedule.cuda.weights import order_weights
+from compiler.schedule.driver import Scheduler
+from compiler.schedule.layout import choose_layouts
+
+_FEWEST_CHANNELS_LAST = 8
+_MOST_AT_ONCE = 8
+_FLAGS = ("--fmad=false",)
+"""Each primitive rounds its result, as on a CPU."""
+
+
+class CudaBackend:
+    def __init__(self, gpu: Gpu, options: CompileOptions) -> None:
+        nvrtc.tool_versions()
+        self._gpu = gpu
+        self._scheduler = Scheduler(RULES, loop_nest, gpu, partial(BlockBuilder, gpu))
+
+    def lay_out(self, program: Program) -> Program:
+        return order_weights(choose_layouts(program, _FEWEST_CHANNELS_LAST))
+
+    def schedule(self, program: Program) -> Program:
+        return self._scheduler.schedule(program)
+
+    def generate(self, plans: Sequence[Plan], functions: Mapping[str, FunctionInfo]) -> dict[str, nvrtc.Unit]:
+        """A unit for each kernel, under its name. Its entry point is named after its schedule."""
+        steps = (step for plan in plans for step in all_steps(plan.program.setup + plan.program.steps))
+        schedules = {step.kernel: step.schedule for step in steps if isinstance(step, Launch)}
+        return {
+            kernel.name: nvrtc.Unit(print_kernel(kernel, schedule), _FLAGS)
+            for kernel, schedule in schedules.items()
+            if isinstance(kernel, GpuKernel)
+        }
+
+    def link(
+        self, code: Mapping[str, nvrtc.Unit], plans: Sequence[Plan], functions: Mapping[str, FunctionInfo]
+    ) -> Mapping[str, bytes]:
+        architectures, files = self._gpu.architectures, {}
+        with ThreadPoolExecutor(min(_MOST_AT_ONCE, len(os.sched_getaffinity(0)))) as pool:
+            builds = {
+                name: [pool.submit(nvrtc.build, unit, each) for each in architectures] for name, unit in code.items()
+            }
+        for name, unit in code.items():
+            binaries = [build.result() for build in builds[name]]
+            files |= {f"{name}.cu": unit.source.encode(), f"{name}.ptx": binaries[0].ptx}
+            files |= {
+                f"{name}.{each}.cubin": binary.cubin for each, binary in zip(architectures, binaries, strict=True)
+            }
+        return files

@@ -1,0 +1,1 @@
+"""Prints GPU kernels as CUDA C++, and compiles them with NVRTC."""

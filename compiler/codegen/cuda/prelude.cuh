@@ -1,0 +1,137 @@
+// What Shardforge's kernels are written in. It needs no header. Half types are held as their bits.
+
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef u16 f16;
+typedef u16 bf16;
+typedef float f32;
+typedef double f64;
+
+#define INLINE __device__ __forceinline__
+
+// Indices: division floors, and a divisor of zero acts as one.
+
+template <class T> INLINE T nonzero(T y) { return y == 0 ? 1 : y; }
+
+template <class T> INLINE T floor_mod(T x, T y) {
+    const T rest = x % nonzero(y);
+    return rest != 0 && (rest ^ y) < 0 ? rest + y : rest;
+}
+
+template <class T> INLINE T floor_div(T x, T y) { return (x - floor_mod(x, y)) / nonzero(y); }
+
+// Elements: division truncates, gives zero for a divisor of zero, and wraps.
+
+template <class T> INLINE bool is_minus_one(T y) { return T(-1) < T(0) && y == T(-1); }
+template <class T> INLINE T quotient(T x, T y) { return y == 0 ? T(0) : is_minus_one(y) ? T(0 - u64(x)) : T(x / y); }
+template <class T> INLINE T remainder_of(T x, T y) { return y == 0 || is_minus_one(y) ? T(0) : T(x % y); }
+
+// These pass NaN on.
+INLINE f32 larger(f32 x, f32 y) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y)); return x; }
+INLINE f32 smaller(f32 x, f32 y) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y)); return x; }
+template <class T> INLINE T larger(T x, T y) { return x < y || y != y ? y : x; }
+template <class T> INLINE T smaller(T x, T y) { return y < x || y != y ? y : x; }
+
+INLINE f32 fast_exp(f32 x) {
+    x *= 1.44269504f;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+template <class To, class From> INLINE To bits_as(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
+
+INLINE f32 from_f16(f16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
+INLINE f32 from_bf16(bf16 x) { return bits_as<f32>(u32(x) << 16); }
+INLINE f16 to_f16(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+INLINE bf16 to_bf16(f32 x) { bf16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+
+// Memory: vectors move in one instruction where they are whole and aligned, and else by the element.
+
+template <class T, int N> struct Vector { T at[N]; };
+
+template <int Bytes> struct Word { typedef uint4 Type; };
+template <> struct Word<8> { typedef uint2 Type; };
+template <> struct Word<4> { typedef u32 Type; };
+template <> struct Word<2> { typedef u16 Type; };
+
+template <class W, bool Aligned> INLINE bool fits(const void* address) { return Aligned || u64(address) % sizeof(W) == 0; }
+
+template <int N, bool Aligned, class T> INLINE Vector<T, N> read(const T* from, u64 mask) {
+    typedef typename Word<N * sizeof(T)>::Type W;
+    Vector<T, N> vector;
+    if (mask == ~0ull >> (64 - N) && fits<W, Aligned>(from)) {
+        Vector<W, sizeof vector / sizeof(W)> words;
+#pragma unroll
+        for (int i = 0; i < sizeof vector / sizeof(W); ++i) words.at[i] = ((const W*)from)[i];
+        return bits_as<Vector<T, N>>(words);
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) vector.at[i] = mask >> i & 1 ? from[i] : T(0);
+    return vector;
+}
+
+template <int N, bool Aligned, class T> INLINE void write(T* to, u64 mask, Vector<T, N> vector) {
+    typedef typename Word<N * sizeof(T)>::Type W;
+    if (mask == ~0ull >> (64 - N) && fits<W, Aligned>(to)) {
+        const auto words = bits_as<Vector<W, sizeof vector / sizeof(W)>>(vector);
+#pragma unroll
+        for (int i = 0; i < sizeof vector / sizeof(W); ++i) ((W*)to)[i] = words.at[i];
+        return;
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) if (mask >> i & 1) to[i] = vector.at[i];
+}
+
+INLINE u32 in_shared(const void* address) { return u32(__cvta_generic_to_shared(address)); }
+
+template <int N, bool Aligned, class T> INLINE void copy_async(T* to, const T* from, i32 count) {
+    const u32 bytes = count * sizeof(T);
+    if (!fits<Vector<T, N>, Aligned>(from)) {
+#pragma unroll 1
+        for (int i = 0; i < N; ++i) to[i] = i < count ? from[i] : T(0);
+    } else if constexpr (N * sizeof(T) == 16) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(in_shared(to)), "l"(from), "r"(bytes) : "memory");
+    } else {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                     ::"r"(in_shared(to)), "l"(from), "n"(N * sizeof(T)), "r"(bytes) : "memory");
+    }
+}
+
+INLINE void commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int Pending> INLINE void await() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
+
+// Warps
+
+template <class T> INLINE T exchange(T value, int distance) { return T(__shfl_xor_sync(~0u, +value, distance)); }
+
+#define MATRICES(name, suffix)                                                                        \
+    INLINE Vector<u32, 4> name(const u16* row) {                                                      \
+        Vector<u32, 4> m;                                                                             \
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0, %1, %2, %3}, [%4];"     \
+                     : "=r"(m.at[0]), "=r"(m.at[1]), "=r"(m.at[2]), "=r"(m.at[3])                     \
+                     : "r"(in_shared(row)) : "memory");                                               \
+        return m;                                                                                     \
+    }
+MATRICES(matrices, "")
+MATRICES(transposed_matrices, ".trans")
+
+#define TENSOR_CORES(half)                                                                            \
+    INLINE u32 pair_##half(f32 low, f32 high) {                                                       \
+        u32 pair;                                                                                     \
+        asm("cvt.rn." #half "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));                 \
+        return pair;                                                                                  \
+    }                                                                                                 \
+    INLINE void mma_##half(f32& s0, f32& s1, f32& s2, f32& s3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) { \
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #half "." #half ".f32 "                 \
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
+                     : "+f"(s0), "+f"(s1), "+f"(s2), "+f"(s3)                                         \
+                     : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));                         \
+    }
+TENSOR_CORES(f16)
+TENSOR_CORES(bf16)

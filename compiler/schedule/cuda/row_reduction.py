@@ -1,0 +1,53 @@
+"""Reductions along contiguous rows, and whatever is computed from them: softmax, the norms, sums, dot products.
+
+A row goes to part of a warp, a warp or a block, by its length. If that is symbolic, the launch chooses.
+"""
+
+from compiler.ir.gpu import WARP
+from compiler.ir.index import Index, ceil_div, maximum, minimum
+from compiler.ir.scalar import TRUE, at_most, below
+from compiler.ir.shapes import estimate, point, volume
+from compiler.ir.stages import Stage
+from compiler.machine import Gpu
+from compiler.schedule.analysis import dense_row_axis, reads_densely, row_axes
+from compiler.schedule.cuda.blocks import THREADS, BlockBuilder, covering_power
+from compiler.schedule.cuda.chunks import Chunks, vector_width
+from compiler.schedule.cuda.cooperation import Cooperation, objection, row_reductions
+from compiler.schedule.cuda.teams import Team
+from compiler.schedule.vectoriser import Point
+
+_SHORTEST_ROW = 8
+_CHUNKS_A_THREAD = 4
+_LONGEST_FOR_A_WARP = 2048
+"""Of a row of symbolic length."""
+
+
+def row_reduction(stage: Stage, gpu: Gpu, builder: BlockBuilder) -> str | None:
+    if reason := objection(stage):
+        return reason
+    reductions, (rows, inner) = row_reductions(stage), row_axes(stage)
+    for reduction in reductions if dense_row_axis(stage, _SHORTEST_ROW) else ():
+        if not reads_densely(reduction.elements, reduction.axes[-1], _SHORTEST_ROW):
+            return "a reduction does not run along memory"
+        if estimate(reduction.axes[-1].extent) < _SHORTEST_ROW:
+            return "the rows are too short"
+
+    width = max(vector_width(each.axes[-1], each.elements) for each in reductions)
+    longest = max((each.axes for each in reductions), key=lambda axes: estimate(volume(axes)))
+    chunks = max(Chunks.aligned(longest, width).count, Chunks.aligned(inner, width).count, key=estimate)
+    if isinstance(chunks, int):
+        wanted = max(min(chunks, WARP), ceil_div(chunks, _CHUNKS_A_THREAD))
+        size = min(THREADS, covering_power(wanted))
+        teams, per_block = {size: TRUE}, THREADS // size
+    else:
+        slack = _LONGEST_FOR_A_WARP // width - chunks
+        teams = {WARP: at_most(0, slack), THREADS: below(slack, 0)}
+        per_block = 1 + (THREADS // WARP - 1) * maximum(0, minimum(slack + 1, 1))
+    block: Index = builder.blocks(ceil_div(volume(rows), per_block), THREADS)
+    for size, applies in teams.items():
+        with builder.when(applies):
+            team = Team(builder, size)
+            row = block * team.count + team.number
+            at = Point(builder, point(rows, builder.define("row", minimum(row, volume(rows) - 1))))
+            Cooperation(stage, team, at, width).emit(below(row, volume(rows)))
+    return None

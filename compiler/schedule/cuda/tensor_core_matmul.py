@@ -1,0 +1,22 @@
+"""Matrix products and convolutions of half types, on the tensor cores, with sums in float32."""
+
+from compiler.ir.stages import Stage
+from compiler.machine import Gpu
+from compiler.schedule.cuda.blocks import BlockBuilder
+from compiler.schedule.cuda.factors import in_half
+from compiler.schedule.cuda.products import Limits, emit_product, factors_of, matrix_product
+
+_COPIED = Limits(block=128, warp=(64, 64), depth=32, ring=4)
+_EVALUATED = Limits(block=128, warp=(64, 32), depth=32, ring=2)
+"""A factor that is decoded or gathered on its way needs registers too."""
+
+
+def tensor_core_matmul(stage: Stage, gpu: Gpu, builder: BlockBuilder) -> str | None:
+    if isinstance(product := matrix_product(stage), str):
+        return product
+    if not (halves := in_half((product.left, product.right))):
+        return "its factors are not of one half type"
+    factors = factors_of(product, *halves)
+    limits = _COPIED if all(factor.is_copied for factor in factors) else _EVALUATED
+    emit_product(stage, product, factors, limits, gpu, builder)
+    return None
