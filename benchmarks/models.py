@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads import Array
+from benchmarks.workloads import Array, is_close
 
 _EXPORTS = Path(__file__).parents[1] / "build" / "models"
 
@@ -19,8 +19,7 @@ class Model:
     title: str
     path: Callable[[], Path]
     arguments: Callable[[], dict[str, Array]]
-    tolerance: float = 1e-4
-    """Of the largest error, relative to the largest value."""
+    agrees: Callable[[Array, Array], bool] = is_close
 
     def module(self) -> tuple[Path, dict[str, Array]]:
         return self.path(), {}
@@ -71,6 +70,11 @@ def _tokens(length: int, *zeros: str) -> dict[str, Array]:
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), **{name: np.zeros_like(ids) for name in zeros}}
 
 
+def _points_alike(result: Array, expected: Array) -> bool:
+    """Under dynamic quantisation one rounding that falls the other way changes all that follows, in any engine."""
+    return bool(np.vdot(result, expected) >= 0.99 * np.linalg.norm(result) * np.linalg.norm(expected))
+
+
 def _image() -> dict[str, Array]:
     return {"pixel_values": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
 
@@ -93,5 +97,7 @@ MODELS = {
         ),
         _prompt,
     ),
-    "minilm-int8": Model("MiniLM in int8 at 128 tokens", lambda: _minilm("onnx/model_quantized.onnx"), _sentence),
+    "minilm-int8": Model(
+        "MiniLM in int8 at 128 tokens", lambda: _minilm("onnx/model_quantized.onnx"), _sentence, _points_alike
+    ),
 }

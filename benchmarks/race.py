@@ -15,7 +15,6 @@ from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 from rich.console import Console
 from rich.table import Table
@@ -80,10 +79,7 @@ def race(name: str, threads: int, rounds: int, target: str) -> dict[str, float]:
         racers = {engine: stack.enter_context(_racer(engine, name, threads, target)) for engine in ENGINES}
         for engine, racer in racers.items():
             result = racer.ask("result")
-            if (
-                result.shape != expected.shape
-                or not np.abs(result - expected).max() <= workload.tolerance * np.abs(expected).max()
-            ):
+            if result.shape != expected.shape or not workload.agrees(result, expected):
                 raise SystemExit(f"{engine} gives a wrong result for {name}")
         times: dict[str, list[float]] = {engine: [] for engine in racers}
         for number in range(rounds):

@@ -14,6 +14,10 @@ OnnxNode = tuple[str, Sequence[str], str, Mapping[str, Any]]
 """Operator, inputs, output and attributes. The graph's result is named `y`."""
 
 
+def is_close(result: Array, expected: Array) -> bool:
+    return bool(np.abs(result - expected).max() <= 1e-4 * np.abs(expected).max())
+
+
 @dataclass(frozen=True)
 class Workload:
     title: str
@@ -23,8 +27,9 @@ class Workload:
     reference: Callable[..., Array]
     weights: Shapes = field(default_factory=dict)
     """Constant for every engine, which may prepare them ahead of the timing."""
-    tolerance = 1e-4
-    """Of the largest error, relative to the largest value."""
+
+    def agrees(self, result: Array, expected: Array) -> bool:
+        return is_close(result, expected)
 
     def arrays(self) -> dict[str, Array]:
         random = np.random.default_rng(0)

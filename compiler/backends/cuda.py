@@ -24,8 +24,8 @@ from compiler.schedule.layout import choose_layouts
 
 _FEWEST_CHANNELS_LAST = 8
 _MOST_AT_ONCE = 8
-_FLAGS = ("--fmad=false",)
-"""Each primitive rounds its result, as on a CPU."""
+_FLAGS = ("--fmad=false", "--disable-warnings")
+"""Each primitive rounds its result, as on a CPU. The warnings are of variables that are never used."""
 
 
 class CudaBackend:
@@ -53,7 +53,7 @@ class CudaBackend:
     def link(
         self, code: Mapping[str, nvrtc.Unit], plans: Sequence[Plan], functions: Mapping[str, FunctionInfo]
     ) -> Mapping[str, bytes]:
-        architectures, files = self._gpu.architectures, {}
+        architectures, files = self._gpu.architectures, dict[str, bytes]()
         with ThreadPoolExecutor(min(_MOST_AT_ONCE, len(os.sched_getaffinity(0)))) as pool:
             builds = {
                 name: [pool.submit(nvrtc.build, unit, each) for each in architectures] for name, unit in code.items()

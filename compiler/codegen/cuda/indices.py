@@ -37,23 +37,19 @@ def spell(index: Index, value: Callable[[Expr], str]) -> str:
             text = f"{index}{'ll' * (own == 'i64')}" if index > -(2**63) else "i64(1ull << 63)"
             return text if index >= 0 else f"({text})"
         case Sum():
-            products = (
-                [*(typed(atom, own) for atom in monomial), *[spell(factor, value)] * (factor != 1 or not monomial)]
-                for monomial, factor in index.terms
-            )
-            return f"({' + '.join(' * '.join(factors) for factors in products)})"
+            text = ""
+            for monomial, factor in sorted(index.terms, key=lambda term: term[1] < 0):
+                number = [spell(abs(factor), value)] * (abs(factor) != 1 or not monomial)
+                text += f" {'+-'[factor < 0]} {' * '.join([*(typed(atom, own) for atom in monomial), *number])}"
+            return f"({text.removeprefix(' + ').strip()})"
         case Extremum(larger=larger, options=options):
             type = max(map(index_type, options))
             text = f"{'max' if larger else 'min'}({', '.join(typed(each, type) for each in options)})"
         case Division(dividend=dividend, divisor=divisor):
-            type, is_quotient = max(index_type(dividend), index_type(divisor)), isinstance(index, Quotient)
-            x, y = typed(dividend, type), typed(divisor, type)
-            if nonnegative(dividend) and nonnegative(divisor):
-                y = y if isinstance(divisor, int) else f"nonzero({y})"
-                type = type.replace("i", "u")
-                text = f"{type}({x}) {'/' if is_quotient else '%'} {type}({y})"
-            else:
-                text = f"floor_{'div' if is_quotient else 'mod'}({x}, {y})"
+            type = max(index_type(dividend), index_type(divisor))
+            kind = "natural" if nonnegative(dividend) and nonnegative(divisor) else "floor"
+            name = f"{kind}_{'div' if isinstance(index, Quotient) else 'mod'}"
+            text = f"{name}({typed(dividend, type)}, {typed(divisor, type)})"
         case Lookup():
             return value(index.value)
         case _:

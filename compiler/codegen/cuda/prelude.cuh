@@ -19,6 +19,12 @@ typedef double f64;
 
 template <class T> INLINE T nonzero(T y) { return y == 0 ? 1 : y; }
 
+// Of numbers that are never negative.
+INLINE i32 natural_div(i32 x, i32 y) { return u32(x) / nonzero(u32(y)); }
+INLINE i64 natural_div(i64 x, i64 y) { return u64(x) / nonzero(u64(y)); }
+INLINE i32 natural_mod(i32 x, i32 y) { return u32(x) % nonzero(u32(y)); }
+INLINE i64 natural_mod(i64 x, i64 y) { return u64(x) % nonzero(u64(y)); }
+
 template <class T> INLINE T floor_mod(T x, T y) {
     const T rest = x % nonzero(y);
     return rest != 0 && (rest ^ y) < 0 ? rest + y : rest;

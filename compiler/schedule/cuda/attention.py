@@ -29,7 +29,7 @@ from compiler.schedule.vectoriser import Point
 _MOST_QUERIES = 64
 _KEY_BYTES = 128
 _HEAD_BYTES = 256
-"""What a tile holds along the keys, and along a head. A wider head takes several steps, and its values several blocks."""
+"""What a tile holds along the keys, and along a head. A wider head takes several steps, and several blocks."""
 
 
 def attention(stage: Stage, gpu: Gpu, builder: BlockBuilder) -> str | None:

@@ -48,7 +48,8 @@ class BlockBuilder(Builder):
     def dealt_out(self, units: int, unroll: int = 1) -> Iterator[Index]:
         """Deals `units` pieces of work out to the block's threads, in turn."""
         with self.loop(ceil_div(units, self.threads), "turn", unroll) as turn:
-            with self.when(below(unit := turn * self.threads + self.thread, units)):
+            unit = turn * self.threads + self.thread
+            with self.when(below(unit, units)):
                 yield unit
 
     def shared(self, name: str, size: int, dtype: DType) -> Buffer:

@@ -130,8 +130,10 @@ class Factor:
 
         def start(unit: Index) -> Callable[[], None]:
             line, vector = divide(unit, tile.length // width)
-            corner = (outer * tile.outer, depth * tile.depth)[:: 1 if self.along_depth else -1]
-            target = tile.place(*(line, vector * width)[:: 1 if self.along_depth else -1], width=width)
+            if self.along_depth:
+                target, corner = tile.place(line, vector * width, width), (outer * tile.outer, depth * tile.depth)
+            else:
+                target, corner = tile.place(vector * width, line, width), (depth * tile.depth, outer * tile.outer)
             where = corner[0] + line, corner[1] // width + vector
             return partial(self._copy, at, target, *where) if self.is_copied else self._evaluate(at, target, *where)
 

@@ -35,15 +35,15 @@ def row_reduction(stage: Stage, gpu: Gpu, builder: BlockBuilder) -> str | None:
     width = max(vector_width(each.axes[-1], each.elements) for each in reductions)
     longest = max((each.axes for each in reductions), key=lambda axes: estimate(volume(axes)))
     chunks = max(Chunks.aligned(longest, width).count, Chunks.aligned(inner, width).count, key=estimate)
+    per_block: Index
     if isinstance(chunks, int):
-        wanted = max(min(chunks, WARP), ceil_div(chunks, _CHUNKS_A_THREAD))
-        size = min(THREADS, covering_power(wanted))
+        size = min(THREADS, covering_power(max(min(chunks, WARP), -(-chunks // _CHUNKS_A_THREAD))))
         teams, per_block = {size: TRUE}, THREADS // size
     else:
         slack = _LONGEST_FOR_A_WARP // width - chunks
         teams = {WARP: at_most(0, slack), THREADS: below(slack, 0)}
         per_block = 1 + (THREADS // WARP - 1) * maximum(0, minimum(slack + 1, 1))
-    block: Index = builder.blocks(ceil_div(volume(rows), per_block), THREADS)
+    block = builder.blocks(ceil_div(volume(rows), per_block), THREADS)
     for size, applies in teams.items():
         with builder.when(applies):
             team = Team(builder, size)
