@@ -11,9 +11,10 @@ def check_names(options: CompileOptions, parameters: Iterable[str]) -> None:
     names = sorted(set(parameters))
     unmatched = [("shapes", name) for name in options.shapes if name not in names]
     unmatched += [("weights", glob) for glob in options.weights if not fnmatch.filter(names, glob)]
-    for option, name in unmatched:
-        hint = suggestion(name, names) or f"the parameters are {', '.join(names)}"
-        raise UserError(f"the option {option!r} names {name!r}, which is no parameter", hint)
+    if unmatched:
+        hint = suggestion(unmatched[0][1], names) or f"the parameters are {', '.join(names)}"
+        faults = (f"the option {option!r} names {name!r}, which is no parameter" for option, name in unmatched)
+        raise UserError("; ".join(faults), hint)
 
 
 def is_weight(name: str, patterns: Iterable[str]) -> bool:

@@ -3,7 +3,7 @@
 from compiler.fusion.groups import Group
 from compiler.ir.axes import split_axes
 from compiler.ir.node import Node, rewrite, substitute
-from compiler.ir.scalar import Expr, Load
+from compiler.ir.scalar import Const, Expr, Load
 from compiler.ir.stages import Stage
 
 
@@ -24,5 +24,11 @@ def merge(group: Group) -> Stage:
     root = group.root
     axes, finer = split_axes(root.axes, group.row)
     values = rewrite(root.values, inline)
-    origins = dict.fromkeys(origin for stage in (*reversed(group.inlined), root) for origin in stage.origins)
+    working = (*(stage for stage in reversed(group.inlined) if not _is_literal(stage)), root)
+    origins = dict.fromkeys(origin for stage in working for origin in stage.origins)
     return Stage(tuple(origins), root.outputs, axes, values if axes == root.axes else substitute(values, finer))
+
+
+def _is_literal(stage: Stage) -> bool:
+    """Equal literals are one stage, so its origin would point far from most of the kernels that use it."""
+    return stage.outputs[0].size == 1 and all(isinstance(value, Const) for value in stage.values)

@@ -372,6 +372,9 @@ def _divide_rest(rest: Index, divisor: Index) -> tuple[Index, Index]:
         return -1, divisor - 1
     if isinstance(rest, Quotient) and nonnegative(rest.divisor):
         return rest.dividend // (rest.divisor * divisor), Remainder(rest, divisor)
+    match terms(rest):
+        case [((Quotient(divisor=int(inner)) as nested,), 1), ((), shift)]:
+            return (nested.dividend + shift * inner) // (inner * divisor), Remainder(rest, divisor)
     if isinstance(rest, Remainder) and (digits := exact_quotient(rest.divisor, divisor)) is not None:
         quotient, remainder = divide(rest.dividend, divisor)
         return quotient % digits, remainder

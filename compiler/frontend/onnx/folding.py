@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from compiler.ir.dtypes import DType
-from compiler.ir.index import Index, Symbolic, maximum, minimum, nonnegative, terms
+from compiler.ir.index import Extremum, Index, Symbolic, interval, maximum, minimum, nonnegative, terms
 from compiler.ir.node import Node, rewrite, substitute, walk
 from compiler.ir.reductions import Reduced, Reduction
 from compiler.ir.scalar import (
@@ -37,6 +37,8 @@ MOST_ELEMENTS = 2 * MAX_RANK
 """Enough for the widths of any padding."""
 
 _DEEPEST = 32
+_LONGEST_DIVIDEND = 256
+"""In characters. A division that truncates mentions it twice."""
 _LARGEST_COEFFICIENT = 2**40
 """Sizes are combined with nothing larger, since what would wrap in int64 does not as an index."""
 
@@ -57,6 +59,19 @@ def as_size(value: Expr) -> Index | None:
         case IndexValue(index=index) | Apply(type=DType.INT32, primitive="cast", operands=(IndexValue(index=index),)):
             return index
     return None
+
+
+def at_large_sizes(index: Index) -> Index:
+    """What the index comes to once the symbols have outgrown the bounds in it."""
+
+    def settled(node: Node) -> Index | None:
+        if isinstance(node, Extremum):
+            low, high = interval(node.options[0] - node.options[1])
+            if np.isfinite(low) != np.isfinite(high):
+                return node.options[bool(np.isfinite(low)) != node.larger]
+        return None
+
+    return rewrite(index, settled)
 
 
 def points(shape: Shape) -> list[tuple[int, ...]] | None:
@@ -151,6 +166,8 @@ class Folder:
                 result = maximum(left, -left)
             case "div" | "rem" if self.is_nonnegative(left) and self.is_nonnegative(right):
                 result = left // right if node.primitive == "div" else left % right
+            case "div" if isinstance(right, int) and right > 0 and len(str(left)) <= _LONGEST_DIVIDEND:
+                result = maximum(left, 0) // right - maximum(-left, 0) // right
             case _:
                 return None
         return cast(index_value(result), node.dtype)

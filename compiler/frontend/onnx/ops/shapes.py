@@ -6,12 +6,12 @@ from math import prod
 
 from compiler.errors import UserError
 from compiler.frontend.onnx.broadcasting import common_shape, stretch, stretching
-from compiler.frontend.onnx.folding import as_size
+from compiler.frontend.onnx.folding import as_size, at_large_sizes
 from compiler.frontend.onnx.node import Listed, Node
 from compiler.frontend.onnx.registry import converts
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Index, product
-from compiler.ir.scalar import TRUE, Const, Expr, at_most, cast, checked, equal, index_value, select
+from compiler.ir.scalar import TRUE, Const, Expr, at_most, cast, checked, equal, index_value, same, select
 from compiler.ir.shapes import Shape, shape_text
 from compiler.ops import creation, layout, repetition
 from compiler.ops.operands import dimension, dimensions
@@ -105,7 +105,7 @@ def _size(node: Node, x: Tensor) -> Tensor:
 @converts("Reshape")
 def _reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     """Only a constant or a datum is taken for 0 or -1. An entry that is computed from sizes is itself a size."""
-    entries = node.elements(shape)
+    entries = [_as_own_size(node, entry, x) for entry in node.elements(shape)]
     if not allowzero:
         entries[: len(x.shape)] = map(_or_copied, entries, x.shape)
     sizes = [as_size(entry) for entry in entries]
@@ -117,6 +117,15 @@ def _reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Ten
     if -1 in known:
         known[known.index(-1)] = x.size // (-product(known) or 1)
     return layout.reshape_exactly(x, tuple(known))
+
+
+def _as_own_size(node: Node, entry: Expr, x: Tensor) -> Expr:
+    """Exporters work a convolution's size out again, by a formula that differs only where the input is too small."""
+    size = as_size(entry)
+    if size is None or size in x.shape or isinstance(own := at_large_sizes(size), int) or own not in x.shape:
+        return entry
+    node.require(same(size, own), f"the size {size} must be the input's {own}", "pin the shapes, with --shape")
+    return index_value(own)
 
 
 def _or_copied(entry: Expr, size: Index) -> Expr:

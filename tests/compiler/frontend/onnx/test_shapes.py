@@ -198,3 +198,21 @@ def test_folding_agrees_with_running(dtype):
     for folded, run in zip(results[::2], results[1::2], strict=True):
         np.testing.assert_array_equal(folded, run)
         np.testing.assert_array_equal(np.signbit(folded[folded == 0]), np.signbit(run[run == 0]))
+
+
+def test_a_division_of_sizes_truncates():
+    text = "(float[n] x) => (int64[1] y) { s = Shape(x) less = Sub(s, five) y = Div(less, two) }"
+    function = compiled(model(text, five=ints(5), two=ints(2)))
+    assert [function(random(n)).item() for n in (0, 2, 4, 5, 8)] == [-2, -1, 0, 0, 1]
+
+
+def test_a_size_that_the_exporter_works_out_again_is_known_to_be_the_same():
+    text = """(float[1, 2, n] x) => (float y) {
+        a = Conv<strides = [2]>(x, w) b = Conv<strides = [2]>(a, w)
+        n = Shape<start = 2>(x) less = Sub(n, three) first = Div(less, two)
+        again = Sub(first, two) last = Div(again, two)
+        length = Add(last, one) shape = Concat<axis = 0>(rest, length) y = Reshape(b, shape) }"""
+    proto = model(text, w=random(2, 2, 3), one=ints(1), two=ints(2), three=ints(3), rest=ints(-1))
+    function = check(proto, *((random(1, 2, n),) for n in (7, 8, 21, 22)))
+    assert not function.info.measures
+    assert function.info.results[0].shape == [2, "(n + 1) // 4 - 1"]
