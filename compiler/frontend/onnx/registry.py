@@ -2,6 +2,7 @@
 
 A converter is a function of the node, its inputs and its attributes, which have their names in ONNX. Its signature
 says what it understands: a node with any other attribute, or with a value that the annotation excludes, is refused.
+Its docstring is its note in docs/onnx-ops.md.
 """
 
 import inspect

@@ -16,6 +16,7 @@ from compiler.ir.index import maximum, product
 from compiler.ir.scalar import (
     TRUE,
     Expr,
+    at_most,
     same,
     select,
     widen,
@@ -91,7 +92,9 @@ def _conv_transpose(
         if output_shape or auto_pad.startswith("SAME"):
             wanted = output_shape[axis] if output_shape else size * window.stride
             excess = replace(window, before=0, after=0).covered(size) + extra - wanted
-            # A result that is longer than the windows cover grows at its end.
+            # A result that is longer than the windows cover grows at its end, if output_shape asks for it.
+            if not output_shape:
+                node.require(at_most(0, excess), f"{auto_pad} is not defined for a stride beyond the kernel's span")
             window = padded_by(window, maximum(excess, 0), auto_pad)
             window = replace(window, after=excess - window.before)
         sliding[letter] = replace(window, after=window.after - extra)

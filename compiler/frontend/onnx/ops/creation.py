@@ -46,7 +46,7 @@ def _constant_of_shape(node: Node, shape: Tensor, *, value: TensorProto | None =
 
 @converts("Range")
 def _range(node: Node, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = TensorProto.FLOAT) -> Tensor:
-    """`stash_type` is what half types are computed in."""
+    # `stash_type` is what half types are computed in.
     dtype = start.dtype
     wide = DType.INT64 if dtype.is_integer else dtype_of(stash_type) if dtype.is_half else dtype
     named = {"the start": start, "the limit": limit, "the step": delta}

@@ -73,7 +73,7 @@ def _near_zero(node: Node, x: Tensor) -> Tensor:
 
 @converts("Pow")
 def _power(node: Node, x: Tensor, y: Tensor) -> Tensor:
-    """Norms and GELU are exported with small whole powers, which are products."""
+    # Norms and GELU are exported with small whole powers, which are products.
     (known,) = (node.numbers(y) if y.size == 1 else None) or (0,)
     if known in range(1, _HIGHEST_MULTIPLIED_POWER + 1):
         return elementwise(lambda base, _: cast(reduce(Expr.__mul__, [widen(base)] * int(known)), x.dtype), x, y)

@@ -17,7 +17,7 @@ Combination = Literal["none", "add", "mul", "max", "min"]
 
 @converts("Gather")
 def _gather(node: Node, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    """One constant index is a slice, which needs no check of each element."""
+    # One constant index is a slice, which needs no check of each element.
     if indices.size != 1 or not isinstance(known := node.element(indices, "the index"), Const):
         return gathering.take(data, indices, axis)
     size, index = data.shape[dim := dimension(axis, len(data.shape))], known.bits

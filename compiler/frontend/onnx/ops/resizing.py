@@ -11,7 +11,7 @@ from typing import Literal
 from compiler.errors import UserError
 from compiler.frontend.onnx.node import Node
 from compiler.frontend.onnx.registry import converts
-from compiler.ir.arithmetic import clamp
+from compiler.ir.arithmetic import clamp, is_finite
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Index
 from compiler.ir.scalar import (
@@ -27,6 +27,7 @@ from compiler.ir.scalar import (
     equal,
     index_value,
     select,
+    widen,
 )
 from compiler.ops.elementwise import astype
 from compiler.ops.interpolation import (
@@ -101,7 +102,7 @@ class _Axis:
                 return self.scale.undone(at)
             case "tf_half_pixel_for_nn":
                 return select(equal(self.scale.numerator, self.scale.denominator), at, centred)
-        start, end = (edge * (old - 1) for edge in self.crop)
+        start, end = (cast(edge * number(self.old - 1, edge.dtype), DType.FLOAT64) for edge in self.crop)
         return select(is_lone, (start + end) / 2, start + at * (end - start) / (new - 1))
 
 
@@ -151,7 +152,7 @@ def _axes(
     edges = node.elements((0.0,) * count + (1.0,) * count if roi is None or roi.size == 0 else roi)
     if len(edges) != 2 * count:
         raise UserError(f"roi has {len(edges)} values for {count} axes", "give all the starts, then all the ends")
-    edges, old = [cast(edge, DType.FLOAT64) for edge in edges], [x.shape[dim] for dim in dims]
+    edges, old = list(map(widen, edges)), [x.shape[dim] for dim in dims]
     if given[0] is scales:
         targets = [_by_scale(node, size, scale) for size, scale in zip(old, values, strict=True)]
     else:
@@ -159,10 +160,10 @@ def _axes(
     return [_Axis(dims[nth], old[nth], *targets[nth], (edges[nth], edges[nth + count])) for nth in range(count)]
 
 
-def _is_unchanged(node: Node, axis: _Axis, alignment: Alignment) -> bool:
-    is_whole = [node.fold(edge) for edge in axis.crop] == [_real(0), _real(1)]
+def _is_unchanged(axis: _Axis) -> bool:
+    is_whole = all(edge is const(end, edge.dtype) for end, edge in enumerate(axis.crop))
     is_unit = axis.scale.numerator is axis.scale.denominator
-    return axis.new == axis.old and is_unit and (is_whole or alignment != "tf_crop_and_resize")
+    return axis.new == axis.old and is_unit and is_whole
 
 
 def _nearest(x: Tensor, axis: _Axis, places: Tensor, rounding: Rounding) -> Tensor:
@@ -179,8 +180,9 @@ def _filtered(
     node: Node, x: Tensor, axis: _Axis, places: Tensor, kernel: Filter, antialias: bool, excludes: bool
 ) -> Tensor:
     """To antialias is to widen the filter by as much as the axis shrinks."""
-    width = node.fold(apply("max", axis.scale.undone(_real(1)), 1)) if antialias else _real(1)
-    reach = node.size(pixel_number(apply("ceil", select(at_most(axis.new, 0), 1, width) * kernel.radius)))
+    shrinkage = axis.scale.undone(_real(1)) if antialias else _real(1)
+    width = node.fold(select(is_finite(shrinkage) & (shrinkage > 1), shrinkage, 1))
+    reach = node.size(pixel_number(apply("ceil", width * kernel.radius)))
 
     def tap(i: Indices) -> tuple[Expr, Expr]:
         pixel = apply("floor", place := places[i[1]]) + _real(i[0] + 1 - reach)
@@ -237,7 +239,7 @@ def _resize(
     alignment, dims = coordinate_transformation_mode, dimensions(axes, len(x.shape))
     crops = alignment == "tf_crop_and_resize"
     listed = _axes(node, x, dims, roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
-    changed = {axis: _places(node, axis, alignment) for axis in listed if not _is_unchanged(node, axis, alignment)}
+    changed = {axis: _places(node, axis, alignment) for axis in listed if not _is_unchanged(axis)}
     image, kernel = x, LINEAR if mode == "linear" else cubic(cubic_coeff_a)
     # The last axis goes first, since it has to gather and the others move whole rows.
     for axis in sorted(changed, key=lambda each: -each.dim):

@@ -49,7 +49,7 @@ def _taps(
     def tap(i: Indices) -> tuple[Expr, Expr]:
         place = (cast(grid[(*i[1:], field)], dtype) + 1) / 2 * (last + 2 * margin) - margin
         if kernel is None:
-            pixel, weight = apply("round", padded(place)), number(1, dtype)
+            pixel, weight = padded(apply("round", place)), number(1, dtype)
         else:
             place = padded(place) if kernel is LINEAR else place
             pixel = apply("floor", place) + number(i[0] + 1 - kernel.radius, dtype)

@@ -1,0 +1,76 @@
+"""Writes docs/onnx-ops.md from the table of converters: `python -m compiler.frontend.onnx.reference`."""
+
+import inspect
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import onnx
+
+from compiler.frontend.onnx.ops import CONVERTERS
+from compiler.frontend.onnx.registry import UNOFFICIAL
+from compiler.frontend.onnx.schemas import NEWEST_OPSET, OLDEST_OPSET, has_body
+
+PAGE = Path(__file__).parents[3] / "docs" / "onnx-ops.md"
+COMMAND = "python -m compiler.frontend.onnx.reference"
+
+_INTRODUCTION = f"""\
+# ONNX ops
+
+The ops of opsets {OLDEST_OPSET} to {NEWEST_OPSET} that [a model](onnx.md) may use.
+`{COMMAND}` writes this page from the compiler's tables, and a test fails when it is stale.
+
+## Conformance
+
+Of the 2,228 node tests of `onnx` 1.24, PASSED pass, and the other REFUSED are refused with an error. None gives a wrong
+result. `make conformance` runs them all, and `make test` a sample. Each model is compiled as it is, with its shape-like
+inputs left to run time, and is judged by ONNX's own comparison at the test's own tolerance (on x86-64-v3).
+
+Most of those refused have inputs or outputs that are not tensors of a supported dtype: floats of 8 bits or fewer,
+integers of 4 bits or fewer, strings, sequences and optionals."""
+
+
+def page() -> str:
+    schemas = sorted((each for each in onnx.defs.get_all_schemas() if not each.domain), key=lambda each: each.name)
+    others = [each for each in schemas if ("", each.name) not in CONVERTERS and each.name != "If"]
+    sections = {
+        "Ops with converters": _table(("Family", "Ops"), _families()),
+        "Notes": _table(("Ops", "Note"), _notes()),
+        "Ops that are read through their bodies": "Each works if the ops in its body do: all but Bernoulli.\n\n"
+        + textwrap.fill(_listed(each.name for each in others if has_body(each)), 120),
+        "Not supported": textwrap.fill(_listed(each.name for each in others if not has_body(each)), 120),
+    }
+    return "\n\n".join([_INTRODUCTION, *(f"## {title}\n\n{text}" for title, text in sections.items())]) + "\n"
+
+
+def _families() -> Iterator[tuple[str, str]]:
+    """ONNX's own ops by the file that converts them, and then those of other domains."""
+    names = defaultdict(list, {(False, "Loops"): ["If"]})
+    for (domain, op_type), (converter, *_) in CONVERTERS.items():
+        family = converter.function.__module__.rpartition(".")[2].replace("_", " ").capitalize()
+        title = {"": family, UNOFFICIAL: "ONNX Runtime's, in ONNX's domain"}.get(domain, f"`{domain}`")
+        names[bool(domain), title].append(op_type)
+    return ((title, _listed(ops)) for (_, title), ops in sorted(names.items()))
+
+
+def _notes() -> list[tuple[str, str]]:
+    """The first paragraph of each converter's docstring. The others are for those who read the code."""
+    names = defaultdict(list)
+    for (domain, op_type), converters in CONVERTERS.items():
+        for doc in filter(None, (inspect.getdoc(each.function) for each in converters)):
+            name = op_type if domain in ("", UNOFFICIAL) else f"{domain}.{op_type}"
+            names[" ".join(doc.partition("\n\n")[0].split())].append(name)
+    return sorted((_listed(ops), note) for note, ops in names.items())
+
+
+def _table(header: tuple[str, str], rows: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"| {left} | {right} |" for left, right in (header, ("---", "---"), *rows))
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(sorted(set(names)))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

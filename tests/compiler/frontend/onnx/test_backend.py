@@ -1,0 +1,36 @@
+"""A sample of ONNX's own node tests. `make conformance` runs them all."""
+
+import dataclasses
+import zlib
+
+import pytest
+
+from tests.compiler.frontend.onnx.conformance import LEAST_SHARE, node_cases, refusal_of
+
+ONE_IN = 12
+
+
+@pytest.fixture(scope="module")
+def cases():
+    return {case.name: case for case in node_cases()}
+
+
+def test_most_of_a_sample_passes_and_the_rest_is_refused(cases):
+    sample = [case for name, case in cases.items() if zlib.crc32(name.encode()) % ONE_IN == 0]
+    refused = {}
+    for case in sample:
+        print(case.name)  # shown if it fails
+        if refusal := refusal_of(case):
+            refused[case.name] = refusal
+    assert len(sample) > 150
+    assert 1 - len(refused) / len(sample) >= LEAST_SHARE, refused
+
+
+def test_a_wrong_result_is_not_taken_for_a_refusal(cases):
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        refusal_of(dataclasses.replace(cases["test_add"], model=cases["test_sub"].model))
+
+
+def test_a_refusal_may_come_from_the_compiler_or_from_the_call(cases):
+    assert "dtype string" in refusal_of(cases["test_string_concat"])
+    assert "at random" in refusal_of(cases["test_training_dropout"])
