@@ -1,7 +1,7 @@
 """Recognises attention that is spelled out, in ops or in loops, so that fusion can make one kernel of it.
 
 A sum of products whose one factor is a softmax along the summed axis becomes a `softmax_sum` of that softmax's scores.
-This is the one rewrite that changes roundings: the probabilities are no longer rounded on their way into the product.
+This is the one pass that changes roundings: the probabilities are no longer rounded on their way into the product.
 """
 
 import math
