@@ -1,0 +1,11 @@
+"""A GPU simulator: runs PTX on the CPU, and raises on what a GPU would leave undefined.
+
+Python reads a kernel and decodes it into simple operations, and a small native engine interprets those.
+"""
+
+from shardforge.simulator.counts import Counts
+from shardforge.simulator.device import Device
+from shardforge.simulator.errors import FaultKind, PtxError, SimulatorFault
+from shardforge.simulator.module import Kernel, Module
+
+__all__ = ["Counts", "Device", "FaultKind", "Kernel", "Module", "PtxError", "SimulatorFault"]

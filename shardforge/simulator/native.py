@@ -1,0 +1,101 @@
+"""Builds the engine with the clang of the `ziglang` wheel, once for each user, and calls it."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import itertools
+import os
+import platform
+import subprocess
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from shardforge.simulator.interface import Plan, Report, Status
+
+_SOURCES = Path(__file__).with_name("engine")
+_FLAGS = (
+    "-std=c++20 -O2 -fPIC -fvisibility=hidden -nostdinc -fno-exceptions -fno-rtti -fno-stack-protector "
+    "-fwrapv -fno-strict-aliasing -ffp-contract=off -fno-math-errno"
+).split()
+_X86_64_V3 = {"avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "abm"}
+_BUILDING = threading.Lock()
+
+
+class Engine:
+    def __init__(self, path: Path) -> None:
+        # The engine is linked against nothing, and takes what it needs from the process.
+        ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
+        self._library = library = ctypes.CDLL(str(path))
+        library.simulator_operation.restype = ctypes.c_char_p
+        library.simulator_create.restype = ctypes.c_void_p
+        names = itertools.takewhile(bool, map(library.simulator_operation, itertools.count()))
+        self.operations: dict[str, int] = {name.decode(): number for number, name in enumerate(names)}
+
+    def run(self, plan: Plan, report: Report) -> bool:
+        """False after a fault. Other threads run meanwhile."""
+        library = self._library
+        if not (launch := ctypes.c_void_p(library.simulator_create(ctypes.byref(plan), ctypes.byref(report)))):
+            raise MemoryError
+        try:
+            while (status := library.simulator_run(launch)) == Status.RUNNING:
+                pass
+        finally:
+            library.simulator_destroy(launch)
+        if status == Status.OUT_OF_MEMORY:
+            raise MemoryError
+        return bool(status == Status.FINISHED)
+
+
+@functools.cache
+def engine() -> Engine:
+    flags = (*_FLAGS, *_target())
+    digest = hashlib.sha256(repr(flags).encode())
+    for source in sorted(_SOURCES.iterdir()):
+        digest.update(source.read_bytes())
+    name = f"simulator-{digest.hexdigest()[:24]}.so"
+    with _BUILDING:
+        # A home that is missing, read-only or mounted without the right to run code only costs time.
+        with contextlib.suppress(OSError):
+            path = _cache_folder() / name
+            return Engine(path if path.exists() else _build(path, flags))
+        with tempfile.TemporaryDirectory(prefix="shardforge-") as folder:
+            return Engine(_build(Path(folder, name), flags))
+
+
+def _cache_folder() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (it never raises)
+    if not base.is_absolute():
+        raise FileNotFoundError(base)
+    (folder := base / "shardforge").mkdir(0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        raise PermissionError(f"others could put code in {folder}")
+    return folder
+
+
+def _target() -> tuple[str, ...]:
+    triple = f"--target={platform.machine()}-linux-gnu"
+    if platform.machine() != "x86_64":
+        return (triple,)
+    features = set(Path("/proc/cpuinfo").read_text().split())
+    return triple, "-march=x86-64-v3" if features >= _X86_64_V3 else "-march=x86-64-v2"
+
+
+def _build(path: Path, flags: Sequence[str]) -> Path:
+    """The file appears whole or not at all, so processes may race to build it."""
+    spec = importlib.util.find_spec("ziglang")
+    assert spec is not None and spec.origin is not None, "the ziglang package is not installed"
+    zig = Path(spec.origin).with_name("zig")
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        for command in (
+            ("clang", "-c", *flags, str(_SOURCES / "engine.cpp"), "-o", "engine.o"),
+            ("ld.lld", "-shared", "-z", "noexecstack", "engine.o", "-o", "engine.so"),
+        ):
+            result = subprocess.run([zig, *command], cwd=folder, capture_output=True, text=True, env={})
+            if result.returncode != 0:
+                raise RuntimeError(f"cannot build the simulator's engine: {result.stderr}")
+        return Path(folder, "engine.so").replace(path)
