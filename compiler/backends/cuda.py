@@ -21,6 +21,7 @@ from compiler.schedule.cuda.loop_nest import loop_nest
 from compiler.schedule.cuda.weights import order_weights
 from compiler.schedule.driver import Scheduler
 from compiler.schedule.layout import choose_layouts
+from compiler.schedule.splitting import split_reductions
 
 _FEWEST_CHANNELS_LAST = 8
 _MOST_AT_ONCE = 8
@@ -35,6 +36,7 @@ class CudaBackend:
         self._scheduler = Scheduler(RULES, loop_nest, gpu, partial(BlockBuilder, gpu))
 
     def lay_out(self, program: Program) -> Program:
+        program = split_reductions(program, enough_results=self._gpu.multiprocessors)
         return order_weights(choose_layouts(program, _FEWEST_CHANNELS_LAST))
 
     def schedule(self, program: Program) -> Program:
