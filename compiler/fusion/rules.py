@@ -91,4 +91,15 @@ def unprofitable(stage: Stage, group: Group, accesses: Collection[Access], expan
         return f"each element would be computed {len(places)} times"
     if any(access.role is Role.FACTOR for access in accesses) and not expands:
         return "a matrix product would compute each element many times"
+    is_small = estimate(stage.outputs[0].size) * _MAX_EVALUATIONS < estimate(volume(group.root.axes))
+    if is_small and any(map(_is_slow_cast, walk(stage.values))):
+        return "it is a table, which is cheaper to read than to compute again"
     return None
+
+
+def _is_slow_cast(node: Node) -> bool:
+    """From a float to an index, or from float64, as in the coordinates and the weights of resampling."""
+    match node:
+        case Apply(primitive="cast", operands=(operand,)) if operand.dtype.is_float:
+            return node.dtype is DType.INT64 or operand.dtype is DType.FLOAT64
+    return False

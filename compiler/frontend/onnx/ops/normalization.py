@@ -141,7 +141,7 @@ def _group_norm(
     """Before opset 21, the scale and the bias are for each group."""
     space = spatial_axes(x)
     if node.opset < 21:
-        scale, bias = (repeat(each, x.shape[1] // num_groups, 0) for each in (scale, bias))
+        scale, bias = (repeat(each, x.shape[1] // (num_groups or 1), 0) for each in (scale, bias))
     return astype(
         normalization.group_norm(_stashed(x, stash_type), scale, bias, num_groups, 1, space, epsilon), x.dtype
     )

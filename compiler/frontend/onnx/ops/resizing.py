@@ -13,7 +13,7 @@ from compiler.frontend.onnx.node import Node
 from compiler.frontend.onnx.registry import converts
 from compiler.ir.arithmetic import clamp, is_finite
 from compiler.ir.dtypes import DType
-from compiler.ir.index import Index
+from compiler.ir.index import Index, exact_quotient
 from compiler.ir.scalar import (
     FALSE,
     Const,
@@ -41,6 +41,7 @@ from compiler.ops.interpolation import (
     weighted,
 )
 from compiler.ops.operands import dimensions, number
+from compiler.ops.repetition import repeat
 from compiler.ops.tensor import Indices, Tensor, compute, compute_all, pointwise, swapped
 
 Alignment = Literal[
@@ -55,6 +56,7 @@ Alignment = Literal[
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Policy = Literal["stretch", "not_larger", "not_smaller"]
 
+_CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _MOST_EXACT_DENOMINATOR = 1024
 
 
@@ -166,6 +168,22 @@ def _is_unchanged(axis: _Axis) -> bool:
     return axis.new == axis.old and is_unit and is_whole
 
 
+def _repeats(axis: _Axis, alignment: Alignment, rounding: Rounding) -> int | None:
+    """How often each pixel is repeated, if taking the nearest comes to that. It then needs no table."""
+    is_even = (
+        rounding == "floor" if alignment == "asymmetric" else alignment in _CENTRED and rounding.startswith("round")
+    )
+    factor, scale = exact_quotient(axis.new, axis.old), axis.scale
+    if not is_even or not isinstance(factor, int) or factor < 1:
+        return None
+    return (
+        factor
+        if scale
+        in (_Scale(_real(axis.new), _real(axis.old)), _Scale(const(factor, DType.FLOAT32), const(1, DType.FLOAT32)))
+        else None
+    )
+
+
 def _nearest(x: Tensor, axis: _Axis, places: Tensor, rounding: Rounding) -> Tensor:
     shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
     primitive = "ceil" if rounding in ("ceil", "round_prefer_floor") else "floor"
@@ -243,7 +261,9 @@ def _resize(
     image, kernel = x, LINEAR if mode == "linear" else cubic(cubic_coeff_a)
     # The last axis goes first, since it has to gather and the others move whole rows.
     for axis in sorted(changed, key=lambda each: -each.dim):
-        if mode == "nearest":
+        if mode == "nearest" and (count := _repeats(axis, alignment, nearest_mode)):
+            image = repeat(image, count, axis.dim)
+        elif mode == "nearest":
             image = _nearest(image, axis, changed[axis], nearest_mode)
         else:
             image = _filtered(node, image, axis, changed[axis], kernel, bool(antialias), bool(exclude_outside))

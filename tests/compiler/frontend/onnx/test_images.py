@@ -32,6 +32,25 @@ def test_a_plain_scale_needs_no_measuring(attributes):
     assert not check(proto, *zip(IMAGES)).info.measures
 
 
+@pytest.mark.parametrize("alignment", ["half_pixel", "half_pixel_symmetric", "asymmetric", "align_corners"])
+@pytest.mark.parametrize("rounding", ["floor", "round_prefer_ceil"])
+def test_whole_scales_are_repeats_only_in_some_modes(alignment, rounding):
+    node = f'y = Resize<coordinate_transformation_mode = "{alignment}", nearest_mode = "{rounding}">(x, , scales)'
+    function = check(on_images(node, scales=scales(2, 4)), *zip(IMAGES))
+    repeats = alignment != "align_corners" and (alignment == "asymmetric") == (rounding == "floor")
+    assert len(function.schedules) == (1 if repeats else 3)
+
+
+@pytest.mark.parametrize("dim", range(4))
+def test_a_sharded_image_is_resized_and_searched_as_a_whole(dim):
+    proto = on_images(
+        'r = Resize<mode = "linear">(x, , scales) y = Hardmax<axis = 2>(r)',
+        outputs="float r, float y",
+        scales=scales(1.5, 2),
+    )
+    check(proto, *zip(IMAGES), mesh={"meshes": [{"shape": [3]}], "placements": {"x": f"S[{dim}]"}})
+
+
 def test_a_scale_gives_the_same_as_a_constant_and_as_an_input():
     node = 'y = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, , scales)'
     x, factors = random(1, 4, 10, 9), scales(0.7, 1 / 3)
