@@ -38,7 +38,7 @@ class Step:
     def feedback(self, gate: int, vector: Expr) -> Expr:
         """The gate's recurrent matrix times the vector."""
         k = Axis("k", self.unit.extent)
-        weight = self.recurrent[self.direction, self.place(gate), k]
+        weight = self.recurrent[self.direction, k, self.place(gate)]
         return monoid("sum", (k,), widen(weight) * substitute(vector, {self.unit: k}))
 
     def keep(self, vector: Expr) -> Expr:
@@ -62,11 +62,11 @@ def recur(
 ) -> tuple[Tensor, ...]:
     """All outputs, and then each last state. Past its length, a sequence gives zeros and keeps its states.
 
-    `inputs` is (time, batch, direction, gates * units), and `recurrent` is (direction, gates * units, units). States
+    `inputs` is (time, batch, direction, gates * units), and `recurrent` is (direction, units, gates * units). States
     are (direction, batch, units), and the outputs are (time, direction, batch, units).
     """
     (steps, batch, directions, _), dtype = inputs.shape, inputs.dtype
-    count, unit = Axis("step", steps), Axis("unit", recurrent.shape[2])
+    count, unit = Axis("step", steps), Axis("unit", recurrent.shape[1])
 
     def sequence(results: tuple[Tensor, ...], i: Indices) -> list[Statement]:
         (outputs, *states), (direction, row) = results, i

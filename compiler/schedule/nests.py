@@ -3,19 +3,23 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from compiler.ir.index import Axis, Index
+from compiler.ir.index import Axis, Index, within
 from compiler.ir.loops import Assign, For, If, Let, Place, Statement
 from compiler.ir.nests import Fill, Store
 from compiler.ir.node import find
-from compiler.ir.scalar import Buffer, Expr, in_range
-from compiler.ir.shapes import flatten
+from compiler.ir.reductions import Reduction
+from compiler.ir.scalar import Buffer, Expr, Var, in_range
+from compiler.ir.shapes import flatten, stride
 from compiler.schedule.builder import Builder
 from compiler.schedule.loops import vectors
 from compiler.schedule.vectoriser import Point
 
+_ACCUMULATORS = 4
+"""Vectors of sums that advance together, so that none waits for its own last addition."""
+
 
 def in_order(body: Sequence[Statement], axes: Mapping[Axis, Index], width: int, builder: Builder) -> None:
-    """Whole buffers are filled in vectors of `width`. All else is scalar."""
+    """Whole buffers are filled, and independent runs are stored, in vectors of `width`. All else is scalar."""
     _block(body, axes, {}, width, builder)
 
 
@@ -41,12 +45,29 @@ def _block(
                 for start, lanes in vectors(builder, buffer.size, width):
                     element = lanes.read(source, start + lanes.lane) if isinstance(source, Buffer) else source
                     builder.write(lanes.place(buffer, start + lanes.lane), element, lanes.mask)
+            case For(axis=axis, body=(Store() as store,)) if width > 1 and _is_run(axis, store):
+                widths = (_ACCUMULATORS * width, width) if find(store, Reduction) else (width,)
+                for start, lanes in vectors(builder, at.index(axis.extent), *widths):
+                    each = at.inner({axis: start + lanes.lane}, lanes)
+                    place = lanes.place(store.buffer, each.index(store.indices[0]))
+                    builder.write(place, each.value(store.value), lanes.mask)
             case For(axis=axis, body=inner):
                 with builder.loop(at.index(axis.extent), axis.name) as counter:
                     _block(inner, {**axes, axis: counter}, variables, width, builder)
             case If(condition=condition, body=inner):
                 with builder.when(at.value(condition)):
                     _block(inner, axes, variables, width, builder)
+
+
+def _is_run(axis: Axis, store: Store) -> bool:
+    """Whether the loop writes consecutive elements that exist, from nothing that a statement may change meanwhile."""
+    (offset,) = store.indices
+    return (
+        stride(offset, axis) == 1
+        and within(offset, store.buffer.size)
+        and store.buffer not in find(store.value, Buffer)
+        and not any(isinstance(each, Var) for each in store.free)
+    )
 
 
 def _evaluated(statement: Statement) -> object:

@@ -79,7 +79,8 @@ class _Layer:
         projected = linear(x, reshape_exactly(w, (directions * width, features)), out_dtype=x.dtype.wide)
         inputs = reshape_exactly(projected, (steps, batch, directions, width))
         starts = [zeros(state, x.dtype) if each is None else self._swapped(each) for each in initial]
-        outputs, *last = (astype(each, x.dtype) for each in recur(cell, inputs, r, starts, lengths, is_backward))
+        results = recur(cell, inputs, permute_dims(r, (0, 2, 1)), starts, lengths, is_backward)
+        outputs, *last = (astype(each, x.dtype) for each in results)
         return permute_dims(outputs, (2, 0, 1, 3)) if self.is_batch_first else outputs, *map(self._swapped, last)
 
     def _swapped(self, x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from tests.compiler.frontend.onnx.models import compiled, ints, model, refusals
 from tests.compiler.frontend.onnx.single_nodes import Sized, Weight, assert_gives, loaded, on_both_runtimes, one_node
 from tests.harness import assert_close, random
 
-UNITS, FEATURES = 5, 3
+UNITS, FEATURES = 43, 3
 
 
 def sigmoid(x):
@@ -58,7 +58,7 @@ def both_ways(cell, x, w, r, bias, lengths, initial, **attributes):
 )
 def test_padded_sequences_in_both_directions(runtime, cell, gates, attributes):
     weights = [
-        random(2, *shape) / 2 for shape in ((gates * UNITS, FEATURES), (gates * UNITS, UNITS), (2 * gates * UNITS,))
+        random(2, *shape) / 6 for shape in ((gates * UNITS, FEATURES), (gates * UNITS, UNITS), (2 * gates * UNITS,))
     ]
     function = None
     for steps, lengths in ((6, np.int32([6, 1, 4])), (1, np.int32([1]))):
@@ -77,7 +77,7 @@ def test_a_recurrence_checks_its_lengths_its_shapes_and_its_activations():
     for length in (-1, 5):
         with pytest.raises(ValueError, match="length of a sequence is out of range"):
             function(x, w, r, np.int32([length]))
-    assert "W must have the shape (1, 20, 3)" in refusals(one_node("LSTM", [x, w, r], domain=""))[0][1]
+    assert "W must have the shape (1, 172, 3)" in refusals(one_node("LSTM", [x, w, r], domain=""))[0][1]
     assert "activations ['Elu']" in refusals(one_node("RNN", [x, w, r], domain="", activations=["Elu"]))[0][1]
 
 
@@ -117,3 +117,11 @@ def test_reversing_sequences_checks_their_lengths():
     assert reverse(x, ints(2, 0)).tolist() == [[2, 1], [0, 3], [4, 5]]
     with pytest.raises(ValueError, match="out of range"):
         reverse(x, ints(4, 0))
+
+
+@pytest.mark.parametrize("placement", ["S[0]", "S[1]"])
+def test_a_sharded_batch_or_time_gives_the_same_recurrence(placement):
+    x, w, r = random(5, 4, FEATURES), random(1, 4 * UNITS, FEATURES), random(1, 4 * UNITS, UNITS) / 6
+    proto = one_node("LSTM", [x, Weight(w), Weight(r)], domain="", hidden_size=UNITS)
+    sharded = compiled(proto, mesh={"meshes": [{"shape": [3]}], "placements": {"in0": placement}})
+    assert_close(sharded(x), compiled(proto)(x))
