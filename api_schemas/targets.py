@@ -13,12 +13,14 @@ _X86_LEVELS = {
     "cpu:x86-64-v4": {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"},
 }
 
-TARGETS = (*_X86_LEVELS, "cpu:aarch64")
+CPU_TARGETS = (*_X86_LEVELS, "cpu:aarch64")
+CUDA_TARGETS = ("cuda", "cuda:sm_80", "cuda:sm_86", "cuda:sm_89", "cuda:sm_90")
+TARGETS = (*CPU_TARGETS, *CUDA_TARGETS)
 
 
 @functools.cache
 def runnable_targets() -> tuple[str, ...]:
-    """The targets whose artifacts run on this machine, the best last."""
+    """The CPU targets whose artifacts run on this machine, the best last."""
     if platform.system() != "Linux":
         return ()
     if platform.machine() == "aarch64":
@@ -41,8 +43,6 @@ def resolve_target(name: str) -> str:
         return runnable_targets()[-1]
     if name == "cpu":
         message = "this machine runs none of the CPU targets, so plain 'cpu' names none"
-    elif str(name).partition(":")[0] == "cuda":
-        message = f"this version of Shardforge has no CUDA back end, so it cannot compile for {name!r}"
     else:
         message = f"there is no target {name!r}"
     raise CompileError([Diagnostic(message=message, hint=f"the targets are cpu, {', '.join(TARGETS)}")])

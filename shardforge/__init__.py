@@ -9,6 +9,8 @@ from api_schemas.diagnostics import CompileError, Diagnostic
 from shardforge.artifact import Artifact, ArtifactError
 from shardforge.compilation import compile
 from shardforge.runtime.caches import KVCache
+from shardforge.runtime.cuda.arrays import DeviceArray
+from shardforge.runtime.cuda.driver import DriverError
 from shardforge.runtime.function import Function
 from shardforge.runtime.program import Program, load
 
@@ -20,7 +22,9 @@ __all__ = [
     "ArtifactError",
     "Client",
     "CompileError",
+    "DeviceArray",
     "Diagnostic",
+    "DriverError",
     "Function",
     "KVCache",
     "Program",

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from api_schemas.cuda_plan import PLAN_FILE
 from api_schemas.manifest import FunctionInfo
 from api_schemas.options import CompileOptions
-from compiler.codegen.cuda import nvrtc
+from compiler.codegen.cuda import nvrtc, transfers
 from compiler.codegen.cuda.kernels import print_kernel
+from compiler.codegen.cuda.plan import write_plan
 from compiler.ir.branches import all_steps
 from compiler.ir.gpu import GpuKernel
 from compiler.ir.loops import Launch
@@ -55,7 +57,8 @@ class CudaBackend:
     def link(
         self, code: Mapping[str, nvrtc.Unit], plans: Sequence[Plan], functions: Mapping[str, FunctionInfo]
     ) -> Mapping[str, bytes]:
-        architectures, files = self._gpu.architectures, dict[str, bytes]()
+        architectures, code = self._gpu.architectures, {**code, **transfers.units(plans)}
+        files = {PLAN_FILE: write_plan(dict(zip(functions, plans, strict=True)), architectures)}
         with ThreadPoolExecutor(min(_MOST_AT_ONCE, len(os.sched_getaffinity(0)))) as pool:
             builds = {
                 name: [pool.submit(nvrtc.build, unit, each) for each in architectures] for name, unit in code.items()

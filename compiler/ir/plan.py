@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 
 from compiler.ir.branches import Branch, all_steps
+from compiler.ir.collectives import Collective
 from compiler.ir.index import Index, maximum
 from compiler.ir.loops import Launch
-from compiler.ir.scalar import Buffer
+from compiler.ir.scalar import Buffer, Expr, below
 from compiler.ir.stages import Cache, Program, Step
 
 
@@ -56,3 +57,16 @@ class Plan:
     prepared_bytes: Index
     prepare: Phase
     run: Phase
+
+    def runs_here(self, step: Step) -> Expr:
+        return below(0, self.program.ranks.presence(step.mesh))
+
+    def disagreement(self, step: Branch) -> str | None:
+        """The message for ranks whose data would have them take different arms, unless they may.
+
+        Ranks in different arms would meet in no collective, and those of other meshes do not have the condition.
+        """
+        is_everywhere = self.program.ranks.presence(step.mesh) == 1
+        if is_everywhere and not any(isinstance(each, Collective) for each in all_steps([step])):
+            return None
+        return step.located("the condition differs between the devices")

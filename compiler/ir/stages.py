@@ -44,6 +44,11 @@ class Step(Node):
     def mesh(self) -> int | None:
         return self.origins[-1].mesh
 
+    def located(self, message: str) -> str:
+        """The message, as a call that fails in this step gives it."""
+        location = self.origins[0].location
+        return f"{location}: {message}" if location else message
+
     @property
     def has_effect(self) -> bool:
         """Whether the step must run, and in its place, even if nothing reads its outputs."""

@@ -14,6 +14,7 @@ from shardforge.cli.inspect import ArtifactPath, open_artifact, parse_sizes
 from shardforge.cli.launcher import TransportName, as_one_job, launched_processes
 from shardforge.cli.profile import print_profile
 from shardforge.runtime.arrays import Array
+from shardforge.runtime.program import DriverName
 
 _DEFAULT_SIZE = 8
 
@@ -43,6 +44,10 @@ def run_command(
         TransportName | None,
         typer.Option(show_default="mpi under mpiexec, else threads", help="Run the ranks as threads, or as processes."),
     ] = None,
+    driver: Annotated[
+        DriverName | None,
+        typer.Option(show_default="cuda", help="What runs a CUDA artifact. The simulator needs no GPU."),
+    ] = None,
     profile: Annotated[
         bool, typer.Option("--profile", help="Call it again, and print the time of each launch.")
     ] = False,
@@ -64,7 +69,7 @@ def run_command(
             prepare_output(outputs, path, inputs)
         entry = _choose_entry([name for name, each in artifact.info.functions.items() if not each.internal], entry)
         try:
-            function = shardforge.load(artifact, threads, transport)[entry]
+            function = shardforge.load(artifact, threads, transport, driver=driver)[entry]
             params = function.info.params
             given = _arrays(params, inputs, size or [], announce=is_first)
             arguments = arrays.assemble(params, iter(given))

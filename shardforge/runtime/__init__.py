@@ -1,1 +1,1 @@
-"""Runs artifacts. Python checks the arguments and allocates the results; all else is one call into `model.so`."""
+"""Runs artifacts. Python checks the arguments and allocates the results; `model.so` or `cuda/` does the rest."""

@@ -8,12 +8,13 @@ from typing import TypeAlias
 import numpy as np
 
 from api_schemas.manifest import Size, ValueInfo
-from shardforge.runtime.arrays import Array, numpy_dtype
+from shardforge.runtime.arrays import Tensor, numpy_dtype
 from shardforge.runtime.caches import KVCache
+from shardforge.runtime.memory import Memory
 from shardforge.runtime.shards import NOTHING
 from shardforge.runtime.sizes import evaluate
 
-Leaf: TypeAlias = Array | tuple[int, ...] | KVCache
+Leaf: TypeAlias = Tensor | tuple[int, ...] | KVCache
 """A tensor, the sizes in a shape, or a cache. A scalar is one of the first two."""
 
 _LARGEST_SIZE = 2**56
@@ -35,14 +36,14 @@ def by_name(
     return given
 
 
-def leaves(param: ValueInfo, value: object, rank: int | None = None) -> Iterator[tuple[str, Leaf]]:
+def leaves(param: ValueInfo, value: object, memory: Memory, rank: int | None = None) -> Iterator[tuple[str, Leaf]]:
     """What is in one argument, by name, with each kind and dtype checked."""
     if param.fields is not None:
         if not isinstance(value, tuple | list) or len(value) != len(param.fields):
             came = f"one of {len(value)}" if isinstance(value, tuple | list) else type(value).__name__
             raise TypeError(f"{param.name} must be a tuple of {len(param.fields)}, not {came}")
         for field, item in zip(param.fields, value, strict=True):
-            yield from leaves(field, item, rank)
+            yield from leaves(field, item, memory, rank)
     elif rank is not None and not param.is_on(rank):
         yield param.name, NOTHING
     elif param.kind == "shape":
@@ -54,7 +55,7 @@ def leaves(param: ValueInfo, value: object, rank: int | None = None) -> Iterator
     elif param.kind == "scalar":
         yield param.name, _scalar(param, value)
     else:
-        yield param.name, _tensor(param, value)
+        yield param.name, _tensor(param, memory.accept(param, value))
 
 
 def _shape(param: ValueInfo, value: object) -> tuple[int, ...]:
@@ -86,23 +87,10 @@ def _scalar(param: ValueInfo, value: object) -> Leaf:
         raise ValueError(f"{param.name} must fit in {param.dtype}, and {number} does not") from None
 
 
-def _tensor(param: ValueInfo, value: object) -> Array:
-    if isinstance(value, np.ndarray | np.generic):
-        array = np.asarray(value)
-    elif hasattr(value, "__dlpack__"):
-        try:
-            array = np.from_dlpack(value)
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            raise TypeError(
-                f"{param.name} must be a {param.dtype} array in CPU memory, but DLPack says: {error}"
-            ) from None
-    else:
-        raise TypeError(
-            f"{param.name} must be a {param.dtype} array (NumPy's, or any with DLPack), not {type(value).__name__}"
-        )
-    if array.dtype != numpy_dtype(param.dtype):
-        raise TypeError(f"{param.name} must have dtype {param.dtype}, not {array.dtype}")
-    return array
+def _tensor(param: ValueInfo, tensor: Tensor) -> Tensor:
+    if tensor.dtype != numpy_dtype(param.dtype):
+        raise TypeError(f"{param.name} must have dtype {param.dtype}, not {tensor.dtype}")
+    return tensor
 
 
 def shape_of(leaf: Leaf) -> tuple[int, ...]:

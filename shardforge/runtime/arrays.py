@@ -6,12 +6,25 @@ import importlib
 import math
 import weakref
 from collections import deque
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+
+
+class Tensor(Protocol):
+    """An array in the host's memory, or in a GPU's."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def item(self) -> Any: ...
+
 
 _CACHE_LINE = 64
 _WORTH_ALIGNING = 4096

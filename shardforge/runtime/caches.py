@@ -1,43 +1,38 @@
-"""KV caches, as Python holds them. The rows are in native memory, where compiled code appends to them."""
+"""KV caches, as Python holds them. The rows are where compiled code appends to them."""
 
 import contextlib
-import ctypes
 import threading
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
-from shardforge.runtime.native import Library
 from shardforge.runtime.transport import Transport
 
 
-class _Stores:
-    """A `shardforge_cache` for each rank. Any artifact of the same compiler lays one out in the same way."""
+class Home(NamedTuple):
+    """Functions can share a cache's rows if they agree in this."""
 
-    def __init__(self, library: Library, ranks: int) -> None:
-        self.compiler, self._native = library.compiler, library.native
-        self._native.shardforge_cache_create.restype = ctypes.c_void_p
-        self._native.shardforge_cache_length.restype = ctypes.c_int64
-        self.addresses: list[int] = [self._native.shardforge_cache_create() for _ in range(ranks)]
-        self.rows_elsewhere = 0
-        for handle in self._handles():
-            weakref.finalize(self, self._native.shardforge_cache_destroy, handle).atexit = False
-        if not all(self.addresses):
-            raise MemoryError
+    ranks: int
+    compiler: str
+    gpus: Hashable = None
+
+
+class Stores(ABC):
+    """Each rank's part of one cache."""
+
+    rows_elsewhere = 0
 
     def length(self) -> int:
         return max(self.rows_here(), self.rows_elsewhere)
 
-    def rows_here(self) -> int:
-        return int(max(map(self._native.shardforge_cache_length, self._handles())))
+    @abstractmethod
+    def rows_here(self) -> int: ...
 
-    def reset(self) -> None:
-        self.rows_elsewhere = 0
-        for handle in self._handles():
-            self._native.shardforge_cache_reset(handle)
+    @abstractmethod
+    def reset(self) -> None: ...
 
-    def _handles(self) -> Iterator[ctypes.c_void_p]:
-        return map(ctypes.c_void_p, self.addresses)
+
+_Stores = TypeVar("_Stores", bound=Stores)
 
 
 class KVCache:
@@ -49,7 +44,8 @@ class KVCache:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._stores: _Stores | None = None
+        self._stores: Stores | None = None
+        self._home: Home | None = None
 
     def __len__(self) -> int:
         with self._lock:
@@ -59,20 +55,25 @@ class KVCache:
         """Forget the rows and their type. The memory is kept for the next ones."""
         with self._lock:
             if self._stores:
+                self._stores.rows_elsewhere = 0
                 self._stores.reset()
 
     def __repr__(self) -> str:
         return f"<shardforge.KVCache of {len(self)} rows>"
 
-    def _addresses(self, name: str, library: Library, ranks: int) -> list[int]:
-        stores = self._stores
-        if stores is None or (stores.compiler, len(stores.addresses)) != (library.compiler, ranks):
-            if stores and stores.length():
-                filler = f"on {len(stores.addresses)} devices, not {ranks}"
-                filler = filler if len(stores.addresses) != ranks else "by an artifact from another compiler"
+    def _stores_at(self, name: str, home: Home, create: Callable[[], _Stores]) -> _Stores:
+        if self._home != home:
+            if self._home and self._stores and self._stores.length():
+                filler = _difference(self._home, home)
                 raise ValueError(f"{name} holds rows that were stored {filler}; reset it, or pass a new KVCache")
-            self._stores = stores = _Stores(library, ranks)
-        return stores.addresses
+            self._stores, self._home = create(), home
+        return cast(_Stores, self._stores)
+
+
+def _difference(old: Home, new: Home) -> str:
+    if old.ranks != new.ranks:
+        return f"on {old.ranks} devices, not {new.ranks}"
+    return "on other devices" if old.gpus != new.gpus else "by an artifact from another compiler"
 
 
 Caches: TypeAlias = Mapping[str, Sequence[KVCache]]
@@ -88,13 +89,10 @@ def share_lengths(caches: Caches, transport: Transport) -> None:
 
 
 @contextlib.contextmanager
-def lent(caches: Caches, library: Library) -> Iterator[dict[str, list[int]]]:
-    """The address of each rank's store, by name. No other thread touches the caches during the block."""
+def lent(caches: Caches, home: Home, create: Callable[[], _Stores]) -> Iterator[dict[str, list[_Stores]]]:
+    """The stores of the cache that each rank uses, by name. No other thread touches the caches during the block."""
     with contextlib.ExitStack() as locks:
         # One order for all calls, so that none waits for another that waits for it.
         for cache in sorted({cache for each in caches.values() for cache in each}, key=id):
             locks.enter_context(cache._lock)
-        yield {
-            name: [cache._addresses(name, library, len(each))[rank] for rank, cache in enumerate(each)]
-            for name, each in caches.items()
-        }
+        yield {name: [cache._stores_at(name, home, create) for cache in each] for name, each in caches.items()}

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from api_schemas.manifest import FunctionInfo, ValueInfo
 from shardforge.runtime.arguments import Leaf, by_name, leaves, shape_of
-from shardforge.runtime.arrays import Array, dense, numpy_dtype
+from shardforge.runtime.arrays import Tensor, numpy_dtype
 from shardforge.runtime.caches import Caches, KVCache
-from shardforge.runtime.entry import Entry, Measured, Shapes, Shards, Sizing
-from shardforge.runtime.native import Timings
+from shardforge.runtime.entry import Entry, Measured, Readings, Shapes, Shards, Sizing
 from shardforge.runtime.shards import NOTHING
+
+if TYPE_CHECKING:
+    from shardforge.simulator import Counts
+
+_NO_TENSOR = (tuple, KVCache)
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Bound:
     params: frozenset[str] = frozenset()
     shapes: Shapes = ()
     shards: Shards = field(default_factory=dict)
-    waiting: Mapping[str, Array] = field(default_factory=dict)
+    waiting: Mapping[str, Tensor] = field(default_factory=dict)
     """Arrays that cannot be cut yet, as their shards depend on the size of a parameter that is still open."""
     is_prepared: bool = False
     caches: Caches = field(default_factory=dict)
@@ -48,23 +49,39 @@ class Function:
 
     def profile(self, /, *args: Any, **kwargs: Any) -> list[float]:
         """Makes a call, and gives the seconds that each of `info.kernels` took on the first rank of this process."""
-        timings = (ctypes.c_double * len(self.info.kernels))()
-        self._measure_and_call(args, kwargs, timings)
-        return list(timings)
+        return self._read(args, kwargs).seconds
 
-    def _measure_and_call(self, args: Sequence[Any], kwargs: Mapping[str, Any], timings: Timings | None = None) -> Any:
+    def count(self, /, *args: Any, **kwargs: Any) -> list[Counts | None]:
+        """Makes a call in the simulator, and gives what it counted in each of `info.kernels` on the first rank.
+
+        A launch that did not run has None.
+        """
+        if not self._entry.is_simulated:
+            raise ValueError('only the simulator counts accesses: load a CUDA artifact with driver="simulator"')
+        return self._read(args, kwargs).counts
+
+    def _read(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Readings:
+        launches = len(self.info.kernels)
+        self._measure_and_call(args, kwargs, readings := Readings([0.0] * launches, [None] * launches))
+        return readings
+
+    def _measure_and_call(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], readings: Readings | None = None
+    ) -> Any:
         with self._entry.transport.together():
             given = self._leaves(self._complete(args, kwargs))
             measured: Measured = ()
             for function, info in zip(self._measures, self.info.measures, strict=True):
                 measured += tuple(zip(info.symbols, function._call(given, measured), strict=True))
-            return self._call(given, measured, timings)
+            return self._call(given, measured, readings)
 
-    def _call(self, given: Mapping[str, Leaf], measured: Measured, timings: Timings | None = None) -> Any:
+    def _call(self, given: Mapping[str, Leaf], measured: Measured, readings: Readings | None = None) -> Any:
         entry = self._entry
         sizing = entry.sizing(self._shapes(given), measured)
-        results = self._run(sizing, self._split({**self._bound.waiting, **given}, sizing), self._caches(given), timings)
-        return self._structure(self._whole(name, results.get(name), sizing) for name in entry.results)
+        shards = self._split({**self._bound.waiting, **given}, sizing)
+        results = self._run(sizing, shards, self._caches(given), readings)
+        on_device = entry.memory.is_on_device(given.values())
+        return self._structure(self._whole(name, results.get(name), sizing, on_device) for name in entry.results)
 
     def bind(self, /, **arguments: Any) -> Function:
         """The function of the other parameters. It holds copies, already sharded; later changes to the arrays miss it.
@@ -78,15 +95,15 @@ class Function:
         entry, bound = self._entry, self._bound
         given = self._leaves(by_name(entry.name, list(self._open), (), arguments))
         sizing = entry.sizing(shapes := self._shapes(given))
-        arrays = {name: leaf for name, leaf in {**bound.waiting, **given}.items() if isinstance(leaf, np.ndarray)}
-        waiting = {name: array.copy() for name, array in arrays.items() if name not in sizing.values}
+        arrays = {name: leaf for name, leaf in {**bound.waiting, **given}.items() if not isinstance(leaf, _NO_TENSOR)}
+        waiting = {name: entry.memory.copy(array) for name, array in arrays.items() if name not in sizing.values}
         weights = {name for name, param in entry.params.items() if param.weight}
         is_ready = weights <= {name for name, _ in shapes} and weights.isdisjoint(waiting)
 
         shards = dict(bound.shards)
         for name in arrays.keys() - waiting.keys():
             is_kept = not is_ready or name in entry.read_by_run
-            shards[name] = entry.ranks.split(arrays[name], sizing.values[name], copy=is_kept)
+            shards[name] = entry.memory.split(arrays[name], sizing.values[name], copy=is_kept)
         if is_ready and not bound.is_prepared:
             shards |= entry.prepare(sizing, shards)
         if is_ready:
@@ -100,22 +117,29 @@ class Function:
 
         Where a tensor is on a mesh that the rank is not part of, its argument is ignored and its result is None.
         """
-        entry = self._entry
+        entry, memory = self._entry, self._entry.memory
         if self._measures:
             raise ValueError(f"{entry.name} has sizes that depend on data, so it must be called with whole arrays")
         with entry.transport.together():
             columns = self._columns(calls)
             sizing = self._sizing_of_shards(columns)
-            shards = {name: [*map(dense, column)] for name, column in _of_type(columns, np.ndarray).items()}
-            results = self._run(sizing, shards | self._split(self._bound.waiting, sizing), _of_type(columns, KVCache))
-        return [
-            self._structure(
-                results[name][at] if name in results else sizing.values[name].shape for name in entry.results
-            )
-            for at in range(len(calls))
-        ]
+            caches: Caches = {name: column for name, column in columns.items() if isinstance(column[0], KVCache)}
+            shards = {
+                name: [*map(memory.place, column, entry.ranks.local)]
+                for name, column in columns.items()
+                if not isinstance(column[0], _NO_TENSOR)
+            }
+            results = self._run(sizing, shards | self._split(self._bound.waiting, sizing), caches)
+            on_device = memory.is_on_device(itertools.chain.from_iterable(columns.values()))
+            return [
+                self._structure(
+                    memory.hand_over(results[name][at], on_device) if name in results else sizing.values[name].shape
+                    for name in entry.results
+                )
+                for at in range(len(calls))
+            ]
 
-    def _columns(self, calls: Sequence[Sequence[Any]]) -> dict[str, list[Leaf]]:
+    def _columns(self, calls: Sequence[Sequence[Any]]) -> dict[str, list[Any]]:
         """Each leaf of the arguments, rank by rank."""
         entry = self._entry
         if len(calls) != len(entry.ranks.local):
@@ -152,15 +176,18 @@ class Function:
         return arguments
 
     def _leaves(self, arguments: Mapping[str, object], rank: int | None = None) -> dict[str, Leaf]:
-        given = (leaves(param, arguments[name], rank) for name, param in self._open.items() if name in arguments)
+        memory, params = self._entry.memory, self._open.items()
+        given = (leaves(param, arguments[name], memory, rank) for name, param in params if name in arguments)
         return dict(itertools.chain.from_iterable(given))
 
     def _shapes(self, given: Mapping[str, Leaf]) -> Shapes:
         return self._bound.shapes + tuple([(name, shape_of(leaf)) for name, leaf in given.items()])
 
-    def _split(self, given: Mapping[str, Leaf], sizing: Sizing) -> dict[str, list[Array]]:
-        split = self._entry.ranks.split
-        return {name: split(leaf, sizing.values[name]) for name, leaf in given.items() if isinstance(leaf, np.ndarray)}
+    def _split(self, given: Mapping[str, Leaf], sizing: Sizing) -> dict[str, Sequence[Tensor]]:
+        split = self._entry.memory.split
+        return {
+            name: split(leaf, sizing.values[name]) for name, leaf in given.items() if not isinstance(leaf, _NO_TENSOR)
+        }
 
     def _caches(self, given: Mapping[str, Leaf]) -> Caches:
         return {
@@ -168,28 +195,24 @@ class Function:
         }
 
     def _run(
-        self, sizing: Sizing, given: Shards, caches: Caches, timings: Timings | None = None
+        self, sizing: Sizing, given: Shards, caches: Caches, readings: Readings | None = None
     ) -> Mapping[str, Sequence[Any]]:
         inputs = {**self._bound.shards, **given}
         if not self._bound.is_prepared:
             inputs |= self._entry.prepare(sizing, inputs)
-        return self._entry.run(sizing, inputs, {**self._bound.caches, **caches}, timings)
+        return self._entry.run(sizing, inputs, {**self._bound.caches, **caches}, readings)
 
-    def _whole(self, name: str, shards: Sequence[Any] | None, sizing: Sizing) -> Leaf:
+    def _whole(self, name: str, shards: Sequence[Any] | None, sizing: Sizing, on_device: bool) -> Leaf:
         entry, where = self._entry, sizing.values[name]
         if shards is None:
             return where.shape
         if isinstance(shards[0], KVCache):
             return shards[0]
-        return entry.ranks.join(shards, where, numpy_dtype(entry.results[name].dtype), entry.memory)
+        return entry.memory.join(shards, where, numpy_dtype(entry.results[name].dtype), on_device)
 
     def _structure(self, flat: Iterator[Leaf]) -> Any:
         results = _nest(self.info.results, flat)
         return results if self.info.returns_tuple else results[0]
-
-
-def _of_type(columns: Mapping[str, list[Any]], kind: type) -> dict[str, list[Any]]:
-    return {name: column for name, column in columns.items() if isinstance(column[0], kind)}
 
 
 def _nest(results: Sequence[ValueInfo], flat: Iterator[Leaf]) -> tuple[Any, ...]:

@@ -1,24 +1,30 @@
 """Loads an artifact."""
 
+import functools
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
 
-from api_schemas.targets import runnable_targets
+from api_schemas.manifest import FunctionInfo
+from api_schemas.targets import CUDA_TARGETS, runnable_targets
 from shardforge.artifact import Artifact, ArtifactError
 from shardforge.runtime.arrays import Array, address, snapshot
+from shardforge.runtime.cuda.arrays import DeviceArray
 from shardforge.runtime.entry import Entry
 from shardforge.runtime.function import Bound, Function
 from shardforge.runtime.native import Library, name_of
+from shardforge.runtime.native_entry import NativeEntry
 from shardforge.runtime.transport import Transport
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
 TransportChoice: TypeAlias = 'Literal["threads", "mpi"] | MPI.Intracomm'
+
+DriverName: TypeAlias = Literal["cuda", "pycuda", "simulator"]
 
 _MOST_THREADS = 4096
 _WIDEST_ELEMENT = 8
@@ -27,16 +33,17 @@ _WIDEST_ELEMENT = 8
 class Program(Mapping[str, Function]):
     """The functions of a loaded artifact, by name. Its threads end when nothing refers to it or to them."""
 
-    def __init__(self, artifact: Artifact, threads: int, transport: Transport) -> None:
+    def __init__(
+        self, artifact: Artifact, threads: int, transport: Transport, entry: Callable[[str, FunctionInfo], Entry]
+    ) -> None:
         self.artifact = artifact
         self.threads = threads
         self._transport = transport
-        info, library = artifact.info, Library(artifact, threads, transport)
-        constants = _constants(artifact)
+        info = artifact.info
 
         def function(name: str) -> Function:
             measures = [function(measure.function) for measure in info.functions[name].measures]
-            return Function(Entry(name, info.functions[name], library, constants), Bound(), measures)
+            return Function(entry(name, info.functions[name]), Bound(), measures)
 
         self._names = [name for name, each in info.functions.items() if not each.internal]
         # Where constants are the only weights, binding nothing does the work on them.
@@ -47,6 +54,15 @@ class Program(Mapping[str, Function]):
         }
         # What has been packed is not read again, and the calls bring back the pages that they need.
         artifact.release()
+
+    def to_device(self, array: Array, rank: int = 0) -> DeviceArray:
+        """A copy of a NumPy array on the GPU of one rank. Results stay on the device if an argument is there."""
+        from shardforge.runtime.cuda.memory import to_device
+        from shardforge.runtime.cuda.session import Session
+
+        if not isinstance(self._transport, Session):
+            raise ValueError(f"the artifact is for {self.artifact.info.target}, so it has no GPU")
+        return to_device(self._transport, np.asarray(array), rank)
 
     def __getitem__(self, name: str) -> Function:
         if name in self._functions:
@@ -69,11 +85,18 @@ def load(
     artifact_or_path: Artifact | str | os.PathLike[str],
     threads: int | None = None,
     transport: TransportChoice = "threads",
+    *,
+    driver: DriverName | None = None,
+    devices: Sequence[int] | None = None,
+    stream: object = None,
 ) -> Program:
     """Load an artifact's native code into this process. The threads, by default one a core, are shared by its ranks.
 
     With "mpi" or an mpi4py communicator as the transport, each process runs one rank, and by default takes its share
     of its machine's cores. All must then load, bind and call together.
+
+    A CUDA artifact runs through `driver`, by default "cuda", with each rank on one of `devices`, by default the first
+    GPUs. Its work goes to `stream`, or on a mesh to a list of one for each device; by default to streams of its own.
     """
     chosen = open_transport(transport)
     with chosen.together():
@@ -82,13 +105,26 @@ def load(
         if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
             raise ValueError(f"threads must be a number from 1 to {_MOST_THREADS}, not {threads!r}")
         artifact = artifact_or_path if isinstance(artifact_or_path, Artifact) else Artifact.open(artifact_or_path)
+        if artifact.info.target in CUDA_TARGETS:
+            if transport != "threads":
+                raise ValueError("a CUDA artifact runs all its ranks in one process, so it cannot be loaded under MPI")
+            from shardforge.runtime.cuda.entry import CudaEntry
+            from shardforge.runtime.cuda.session import Session
+
+            session = Session(artifact, "cuda" if driver is None else driver, devices, stream)
+            return Program(artifact, threads, session, functools.partial(CudaEntry, session))
+        if any(option is not None for option in (driver, devices, stream)):
+            raise ValueError(
+                f"driver, devices and stream are for CUDA artifacts; this one is for {artifact.info.target}"
+            )
         if artifact.info.target not in runnable_targets():
             raise ArtifactError(
                 f"the artifact is for {artifact.info.target}, which this machine cannot run; "
                 f"compile it for {' or '.join(runnable_targets()) or 'another machine'}"
             )
         chosen.agree(f"load {name_of(artifact)}", {})
-        return Program(artifact, threads, chosen)
+        entry = functools.partial(NativeEntry, Library(artifact, threads, chosen), _constants(artifact))
+        return Program(artifact, threads, chosen, entry)
 
 
 def _constants(artifact: Artifact) -> Array:

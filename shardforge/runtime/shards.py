@@ -1,14 +1,12 @@
-"""Cuts whole arrays into the shards of each rank, and joins them again."""
+"""Which part of a value each rank holds."""
 
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from api_schemas.manifest import FunctionInfo, ValueInfo
-from shardforge.runtime.arrays import Array, Recycler, dense, snapshot
 from shardforge.runtime.sizes import Symbols, evaluate_shape
 from shardforge.runtime.transport import Shape, Transport
 
@@ -58,26 +56,6 @@ class Ranks:
             ]
         held = [shape if value.is_on(rank) else None for rank, shape in enumerate(shapes)]
         return Distribution(evaluate_shape(value.sizes, by_rank[self.local[0]]), held, blocks)
-
-    def split(self, array: Array, where: Distribution, copy: bool = False) -> list[Array]:
-        """With `copy`, later changes to the array do not reach the shards."""
-        take, holds = snapshot if copy else dense, [where.shapes[rank] is not None for rank in self.local]
-        if where.blocks is None:
-            whole = take(array) if any(holds) else NOTHING
-            return [whole if each else NOTHING for each in holds]
-        return [
-            take(array[where.blocks[rank]]) if each else NOTHING for rank, each in zip(self.local, holds, strict=True)
-        ]
-
-    def join(self, shards: Sequence[Array], where: Distribution, dtype: np.dtype[Any], memory: Recycler) -> Array:
-        """Each block comes from the first rank that holds it: after hand-written collectives, the others may differ."""
-        sources = self._transport.fetch(shards, where.sources, dtype)
-        if where.blocks is None:
-            return next(iter(sources.values()))
-        whole = memory.allocate(where.shape, dtype)
-        for rank, shard in sources.items():
-            whole[where.blocks[rank]] = shard
-        return whole
 
     def whole_shape(self, value: ValueInfo, local: Sequence[Shape | None]) -> Shape:
         """The shape of the tensor that has shards of these shapes, if they fit together at all."""

@@ -7,7 +7,7 @@ from compiler.codegen.llvm.communication import describe_move, record
 from compiler.codegen.llvm.expressions import ExpressionPrinter
 from compiler.codegen.llvm.routines import RoutinePrinter
 from compiler.codegen.llvm.writer import I8, I32, I64, POINTER, VOID, FunctionWriter, ModuleWriter, Value, integer
-from compiler.ir.branches import Branch, all_steps
+from compiler.ir.branches import Branch
 from compiler.ir.caches import Append, CacheStep, Create, View
 from compiler.ir.collectives import Collective
 from compiler.ir.index import product
@@ -15,7 +15,7 @@ from compiler.ir.loops import THREADS, Launch
 from compiler.ir.node import substitute
 from compiler.ir.plan import Phase, Plan
 from compiler.ir.ranks import position_in
-from compiler.ir.scalar import Buffer, Expr, Load, below
+from compiler.ir.scalar import Buffer, Load
 from compiler.ir.shapes import MAX_RANK
 from compiler.ir.stages import Cache, Require, Step
 from compiler.machine import Machine
@@ -108,7 +108,7 @@ class _Part:
     def _require(self, step: Require) -> None:
         out = self._out
         with out.when(self._printer.value(~step.condition)), self._printer.block():
-            out.call("sf_fail", VOID, self._rank, self._message(step, step.message))
+            out.call("sf_fail", VOID, self._rank, out.module.string(step.located(step.message)))
             out.leave()
 
     def _launch(self, step: Launch) -> None:
@@ -118,7 +118,7 @@ class _Part:
             out.store(argument, out.address(self._arguments, I64, integer(slot)))
         sizes = dict(zip(kernel.sizes, step.sizes, strict=True))
         tasks, scratch = map(printer.index, substitute((kernel.task.extent, end_to_end(kernel.scratch)[1]), sizes))
-        tasks = out.select(printer.value(step.when & self._runs_here(step)), tasks, integer(0))
+        tasks = out.select(printer.value(step.when & self._plan.runs_here(step)), tasks, integer(0))
         number = integer(self._phases[0].launch_numbers[step])
         self._call("sf_launch", number, self._routines.address(kernel), self._arguments, tasks, scratch)
 
@@ -128,17 +128,16 @@ class _Part:
         self._call(function, describe_move(self._printer, step, self._ranks), *pointers)
 
     def _holds(self, step: Branch) -> Value:
-        """Ranks in different arms would meet in no collective, and those of other meshes do not have the condition."""
         out, condition = self._out, step.condition
         if not isinstance(condition, Load):
             return self._printer.value(condition)
-        is_here = self._printer.value(self._runs_here(step))
+        is_here = self._printer.value(self._plan.runs_here(step))
         address = out.select(is_here, self._pointer(condition.buffer), out.module.integers([0]))
         holds = out.compare("icmp ne", out.load(I8, address, 1), integer(0, I8))
-        if self._ranks.presence(step.mesh) == 1 and not any(isinstance(each, Collective) for each in all_steps([step])):
+        if not (disagreement := self._plan.disagreement(step)):
             return holds
         vote = record(out, [out.select(is_here, out.convert("zext", holds, I64), integer(-1))])
-        self._call("sf_agree", vote, self._message(step, "the condition differs between the devices"))
+        self._call("sf_agree", vote, out.module.string(disagreement))
         return out.compare("icmp ne", out.load(I64, vote), integer(0))
 
     def _branch(self, step: Branch, name: str) -> None:
@@ -156,17 +155,9 @@ class _Part:
         shapes = [size for part in parts for size in (*part, *[0] * (MAX_RANK - len(part)))]
         sizes = map(self._printer.index, (product(rows.shape[1:]) * rows.dtype.bytes, len(rows.shape), *shapes))
         description = record(out, [*map(out.module.string, (rows.dtype, share.description)), *sizes])
-        with out.when(self._printer.value(self._runs_here(step))), self._printer.block():
-            self._call(
-                function, self._cache(step.cache), self._message(step, step.cache.label), description, *arguments
-            )
-
-    def _runs_here(self, step: Step) -> Expr:
-        return below(0, self._ranks.presence(step.mesh))
-
-    def _message(self, step: Step, text: str) -> Value:
-        location = step.origins[0].location
-        return self._out.module.string(f"{location}: {text}" if location else text)
+        with out.when(self._printer.value(self._plan.runs_here(step))), self._printer.block():
+            name = out.module.string(step.located(step.cache.label))
+            self._call(function, self._cache(step.cache), name, description, *arguments)
 
     def _call(self, function: str, *arguments: Value) -> None:
         status = self._out.call(function, I32, self._rank, *arguments)

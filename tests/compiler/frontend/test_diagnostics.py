@@ -103,7 +103,7 @@ def test_nothing_in_a_module_is_executed(place, payload, tmp_path):
     ("settings", "message"),
     [
         ({"target": "cpu:riscv"}, "there is no target"),
-        ({"target": "cuda"}, "no CUDA back end"),
+        ({"target": "cuda:sm_35"}, "there is no target"),
         ({"options": {"wieghts": []}}, "options.wieghts"),
         ({"options": {"weights": ["w*"]}}, "which is no parameter"),
         ({"options": {"shapes": {"x": [5, 3]}}}, "cannot pin x to (5, 3)"),

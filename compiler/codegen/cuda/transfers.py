@@ -1,0 +1,33 @@
+"""The kernels with which the runtime copies blocks of tensors, and combines partial results."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from api_schemas import cuda_plan as schema
+from compiler.codegen.cuda.nvrtc import Unit
+from compiler.codegen.cuda.primitives import memory_type
+from compiler.ir.branches import all_steps
+from compiler.ir.collectives import Collective
+from compiler.ir.plan import Plan
+
+KERNEL = schema.Kernel(entry="transfer", threads=256, writes=[True, False])
+
+
+def units(plans: Iterable[Plan]) -> dict[str, Unit]:
+    """Those that the plans need, by name. Every artifact can copy, as any argument may be strided."""
+    steps = (step for plan in plans for step in all_steps(plan.program.setup + plan.program.steps))
+    actions = {schema.COPY_KERNEL: "copy"}
+    actions |= {combiner(step): _combination(step) for step in steps if isinstance(step, Collective) and step.pending}
+    source = Path(__file__).with_name("transfer.cuh").read_text()
+    return {name: Unit(f"#define ACTION {action}\n\n{source}", ()) for name, action in actions.items()}
+
+
+def combiner(step: Collective) -> str:
+    return f"combine_{step.reducer}_{step.source.dtype}"
+
+
+def _combination(step: Collective) -> str:
+    dtype = step.source.dtype
+    assert not dtype.is_half, "partial results are combined in float32"
+    wrapping = memory_type(dtype) if dtype.is_float else f"u{max(32, dtype.bits)}"
+    return f"combine<{step.reducer.upper()}, {memory_type(dtype)}, {wrapping}>"

@@ -1,0 +1,196 @@
+"""What the host does in a call, once all sizes are known. Only addresses, caches and data differ from call to call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from api_schemas.cuda_plan import CacheStep
+from shardforge.runtime.cuda.caches import Refusal, Rows, Store
+from shardforge.runtime.cuda.driver import Area, Graph, Launch, Links, Message, Span
+from shardforge.runtime.cuda.gpu import Gpu
+from shardforge.runtime.entry import Readings
+
+FAULT = Span(("fault", 0), 0, 4, is_written=True)
+
+
+@dataclass
+class Rank:
+    """One rank's state during a call."""
+
+    gpu: Gpu
+    addresses: dict[Area, int]
+    stores: Sequence[Store]
+    readings: Readings | None
+    watches_faults: bool = False
+    retired: list[object] = field(default_factory=list)
+    """The memory that its caches had, which work that is under way may still read."""
+
+    def locate_caches(self) -> None:
+        """Two parameters may be one cache, so all move when any grows."""
+        for number, store in enumerate(self.stores):
+            self.addresses["cache", number] = store.address
+
+    def watch_faults(self) -> None:
+        if not self.watches_faults:
+            self.addresses[FAULT.area] = address = self.gpu.reserve(FAULT.area, FAULT.size)
+            self.gpu.device.zero(address, FAULT.size)
+            self.watches_faults = True
+
+    def read(self, span: Span) -> int:
+        """An unsigned number, after all the work so far."""
+        self.gpu.device.download(content := np.empty(span.size, np.uint8), span.address(self.addresses))
+        return int.from_bytes(content.tobytes(), "little")
+
+
+@dataclass(frozen=True)
+class Call:
+    ranks: Mapping[int, Rank]
+    """Those that take part: inside a branch, those that took the arm."""
+    faults: Sequence[str]
+
+    def among(self, numbers: Collection[int]) -> Call:
+        return Call({number: self.ranks[number] for number in numbers}, self.faults)
+
+    def raise_faults(self) -> None:
+        """Kernels go on after a fault, on elements of no meaning; so it explains whatever else went wrong."""
+        for rank in self.ranks.values():
+            if rank.watches_faults and (fault := rank.read(FAULT)):
+                raise Refusal(self.faults[fault - 1])
+
+
+class Action(Protocol):
+    def run(self, call: Call) -> None: ...
+
+
+@dataclass
+class Script:
+    """A phase, or an arm of a branch."""
+
+    actions: list[Action] = field(default_factory=list)
+    needs: dict[tuple[int, Area], int] = field(default_factory=dict)
+    """The bytes of each rank's working areas."""
+    may_fault: set[int] = field(default_factory=set)
+    constants: list[object] = field(default_factory=list)
+    """The memory whose addresses the actions hold."""
+
+    def run(self, call: Call) -> None:
+        for (number, area), size in self.needs.items():
+            if rank := call.ranks.get(number):
+                rank.addresses[area] = rank.gpu.reserve(area, size)
+        for number in self.may_fault.intersection(call.ranks):
+            call.ranks[number].watch_faults()
+        for action in self.actions:
+            action.run(call)
+
+
+class Batch:
+    """Launches of one rank, with nothing between them. From their second run on they are a graph, if there are any."""
+
+    def __init__(self, rank: int, launches: Sequence[Launch]) -> None:
+        self._rank, self._launches = rank, launches
+        self._users: dict[Area, list[int]] = {}
+        for place, launch in enumerate(launches):
+            for area in {each.area for each in launch.arguments if isinstance(each, Span)}:
+                self._users.setdefault(area, []).append(place)
+        self._has_run = False
+        self._graph: Graph | None = None
+        self._recorded: list[int] = []
+        """The addresses that the graph has for the areas."""
+
+    def run(self, call: Call) -> None:
+        if not (rank := call.ranks.get(self._rank)):
+            return
+        if rank.readings:
+            self._measure(rank, rank.readings)
+        elif not (self._has_run and len(self._launches) > 1 and self._replay(rank)):
+            rank.gpu.device.launch(self._launches, rank.addresses)
+        self._has_run = True
+
+    def _replay(self, rank: Rank) -> bool:
+        now = [rank.addresses[area] for area in self._users]
+        # A graph that fails while it is being updated is in no known state, and is dropped.
+        graph, self._graph = self._graph, None
+        if graph is None:
+            graph, self._recorded = rank.gpu.device.record(self._launches, rank.addresses), now
+        if graph is None:
+            return False
+        areas = zip(self._users.values(), self._recorded, now, strict=True)
+        graph.replay(rank.addresses, sorted({place for users, old, new in areas if old != new for place in users}))
+        self._graph, self._recorded = graph, now
+        return True
+
+    def _measure(self, rank: Rank, readings: Readings) -> None:
+        for launch in self._launches:
+            seconds, counts = rank.gpu.device.measure(launch, rank.addresses)
+            if launch.number is not None:
+                readings.seconds[launch.number], readings.counts[launch.number] = seconds, counts
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Every rank takes part. A message is a sender with its span, and a receiver with its own."""
+
+    links: Links
+    messages: Sequence[tuple[int, Span, int, Span]]
+
+    def run(self, call: Call) -> None:
+        def address(rank: int, span: Span) -> int:
+            return span.address(call.ranks[rank].addresses)
+
+        self.links.exchange(
+            [
+                Message(sender, address(sender, source), receiver, address(receiver, target), source.size)
+                for sender, source, receiver, target in self.messages
+            ]
+        )
+
+
+@dataclass(frozen=True)
+class OnCache:
+    rank: int
+    step: CacheStep
+    rows: Rows
+    source: Span
+    reserve: int
+    fill: int
+
+    def run(self, call: Call) -> None:
+        if not (rank := call.ranks.get(self.rank)):
+            return
+        store, name, source = rank.stores[self.step.cache], self.step.name, self.source.address(rank.addresses)
+        rank.retired.append(memory := store.memory)
+        match self.step.kind:
+            case "create":
+                store.create(rank.gpu, name, self.rows, source, self.reserve, self.fill)
+            case "append":
+                store.append(rank.gpu, name, self.rows, source)
+            case "view":
+                store.view(name, self.rows)
+        if store.memory is not memory:
+            rank.locate_caches()
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A branch. An arm becomes a script only once it is taken: the sizes in the other may make no sense."""
+
+    conditions: Mapping[int, bool | Span]
+    """For each rank that has it: the condition, or where it is."""
+    disagreement: str | None
+    arm: Callable[[bool], Script]
+
+    def run(self, call: Call) -> None:
+        votes = {
+            number: bool(call.ranks[number].read(condition)) if isinstance(condition, Span) else condition
+            for number, condition in self.conditions.items()
+            if number in call.ranks
+        }
+        outcomes = sorted(set(votes.values()))
+        if len(outcomes) > 1 and self.disagreement:
+            raise Refusal(self.disagreement)
+        for holds in outcomes:
+            self.arm(holds).run(call.among([number for number in call.ranks if votes.get(number, holds) == holds]))

@@ -1,0 +1,155 @@
+"""All that the launcher asks of a GPU."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+
+from api_schemas.cuda_plan import Kernel
+from shardforge.runtime.arrays import Array
+
+if TYPE_CHECKING:
+    from shardforge.simulator import Counts
+
+Area: TypeAlias = tuple[str, int]
+"""Some memory whose address may change from call to call, such as ("slot", 2) or ("workspace", 0)."""
+Addresses: TypeAlias = Mapping[Area, int]
+
+ANYWHERE: Area = ("anywhere", 0)
+"""It starts at zero, so an offset in it is an address."""
+LEGACY_STREAM = 1
+"""How the driver, DLPack and the array interface all name the default stream."""
+
+
+class DriverError(RuntimeError):
+    """There is no driver or no GPU, or the driver refused."""
+
+
+class Span(NamedTuple):
+    area: Area
+    offset: int
+    size: int
+    is_written: bool = False
+
+    def address(self, addresses: Addresses) -> int:
+        return addresses[self.area] + self.offset
+
+
+class Launch(NamedTuple):
+    function: Any
+    """What `Device.load` gave."""
+    kernel: Kernel
+    grid: tuple[int, ...]
+    arguments: tuple[Span | int, ...]
+    number: int | None = None
+    """Its place in the manifest, unless the runtime added it."""
+
+    def values(self, addresses: Addresses) -> list[int]:
+        """Each is passed in 64 bits."""
+        return [addresses[each.area] + each.offset if isinstance(each, Span) else each for each in self.arguments]
+
+
+class Message(NamedTuple):
+    """Bytes that go from one rank's memory to another's."""
+
+    sender: int
+    source: int
+    receiver: int
+    target: int
+    size: int
+
+
+class Graph(Protocol):
+    """Some launches, recorded to be started as one."""
+
+    def replay(self, addresses: Addresses, moved: Sequence[int]) -> None:
+        """`moved` are the places of the launches whose arguments are not those of the last time."""
+
+
+class Device(ABC):
+    """A GPU, and one stream on it. Work runs in the order in which it is given. Any thread may call."""
+
+    is_simulated = False
+    ordinal: int
+    capability: tuple[int, int]
+    stream: int
+    address_space: Hashable
+    """Devices for which it is equal can use each other's memory."""
+
+    @abstractmethod
+    def load(self, image: bytes, kernel: Kernel) -> object:
+        """The function in a cubin, or in PTX."""
+
+    @abstractmethod
+    def allocate(self, size: int) -> int:
+        """Aligned for any vector. Raises `MemoryError`."""
+
+    @abstractmethod
+    def free(self, address: int) -> None:
+        """A finaliser may call it, in the middle of any other method."""
+
+    @abstractmethod
+    def upload(self, target: int, source: Array) -> None:
+        """Like `download`, takes a flat array of bytes, and is done when it returns."""
+
+    @abstractmethod
+    def download(self, target: Array, source: int) -> None: ...
+
+    @abstractmethod
+    def copy(self, target: int, source: int, size: int) -> None: ...
+
+    @abstractmethod
+    def fetch(self, target: int, peer: Any, source: int, size: int) -> None:
+        """Copies from another device of the same driver, without regard to that one's stream."""
+
+    @abstractmethod
+    def zero(self, target: int, size: int) -> None: ...
+
+    @abstractmethod
+    def launch(self, launches: Sequence[Launch], addresses: Addresses) -> None: ...
+
+    @abstractmethod
+    def measure(self, launch: Launch, addresses: Addresses) -> tuple[float, Counts | None]:
+        """Runs the launch to its end, and gives its seconds."""
+
+    def record(self, launches: Sequence[Launch], addresses: Addresses) -> Graph | None:
+        """None if the driver has no graphs. Nothing runs yet."""
+        return None
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Until the stream's work is done."""
+
+    @abstractmethod
+    def wait_for(self, stream: int | None) -> None:
+        """Until the work of another's stream on this GPU is done; or, for None, that of all."""
+
+
+class Links(Protocol):
+    """The connections between the devices of all ranks."""
+
+    def exchange(self, messages: Sequence[Message]) -> None:
+        """Each message takes its turn in the streams of both of its ranks."""
+
+
+class Driver(ABC):
+    is_simulated = False
+
+    @abstractmethod
+    def count(self) -> int:
+        """How many GPUs there are."""
+
+    def default_ordinals(self, ranks: int) -> list[int]:
+        return list(range(min(ranks, self.count())))
+
+    @abstractmethod
+    def open(self, ordinal: int, stream: object) -> Device:
+        """`stream` is the caller's, or None."""
+
+    @abstractmethod
+    def locate(self, address: int) -> int | None:
+        """The ordinal of the GPU whose memory that is, if it is any's."""
+
+    @abstractmethod
+    def connect(self, devices: Sequence[Any]) -> Links: ...

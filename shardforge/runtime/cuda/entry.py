@@ -1,0 +1,85 @@
+"""A function of a CUDA artifact."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+from api_schemas.manifest import FunctionInfo
+from shardforge.runtime.caches import Caches, Home, lent
+from shardforge.runtime.cuda.actions import Call, Rank, Script
+from shardforge.runtime.cuda.arrays import View
+from shardforge.runtime.cuda.caches import DeviceStores, Refusal, Store
+from shardforge.runtime.cuda.driver import ANYWHERE
+from shardforge.runtime.cuda.formulas import Scope
+from shardforge.runtime.cuda.memory import DeviceMemory
+from shardforge.runtime.cuda.scripts import ScriptWriter
+from shardforge.runtime.cuda.session import Session
+from shardforge.runtime.entry import Entry, Phase, Readings, Shards, Sizing
+
+_REMEMBERED_SIZES = 64
+
+
+class CudaEntry(Entry):
+    def __init__(self, session: Session, name: str, info: FunctionInfo) -> None:
+        super().__init__(name, info, session, DeviceMemory(session, len(info.devices)))
+        self.is_simulated = session.driver.is_simulated
+        self._session, self._gpus = session, session.gpus[: self.ranks.count]
+        self._local_caches = session.plan.functions[name].local_caches
+        self._areas = {slot: ("slot", number) for number, slot in enumerate(self._slots)}
+        spaces = tuple(gpu.device.address_space for gpu in self._gpus)
+        self._home = Home(self.ranks.count, session.artifact.info.compiler, spaces)
+        self._new_stores = functools.partial(DeviceStores, self.ranks.count)
+        write = functools.partial(_write_script, session, name)
+        # The script of the work on weights is not remembered, as that would keep the constants that only it reads.
+        self._scripts: dict[Phase, Callable[[tuple[int, ...]], Script]] = {
+            "prepare": functools.partial(write, "prepare"),
+            "run": functools.lru_cache(_REMEMBERED_SIZES)(functools.partial(write, "run")),
+        }
+        if info.collectives and self.ranks.count > 1:
+            session.links(self.ranks.count)
+
+    def _call(self, phase: Phase, sizing: Sizing, buffers: Shards, caches: Caches, readings: Readings | None) -> None:
+        try:
+            script = self._scripts[phase](tuple(sizing.table))
+            with lent(caches, self._home, self._new_stores) as stores:
+                ranks = {rank: self._rank(rank, buffers, stores, readings) for rank in self.ranks.local}
+                _run_or_undo(script, Call(ranks, self._session.plan.faults))
+        except Refusal as refusal:
+            raise self._refusal(str(refusal), sizing) from None
+
+    def _rank(
+        self, number: int, buffers: Shards, stores: Mapping[str, Sequence[DeviceStores]], readings: Readings | None
+    ) -> Rank:
+        addresses = {ANYWHERE: 0}
+        for name, shards in buffers.items():
+            addresses[self._areas[name]] = shard.address if isinstance(shard := shards[number], View) else 0
+        own = [each[number].by_rank[number] for each in stores.values()] + [Store() for _ in range(self._local_caches)]
+        rank = Rank(self._gpus[number], addresses, own, readings if number == 0 else None)
+        rank.locate_caches()
+        return rank
+
+
+def _write_script(session: Session, name: str, phase: Phase, sizes: tuple[int, ...]) -> Script:
+    info, function = session.artifact.info.functions[name], session.plan.functions[name]
+    symbols = dict(zip(info.native.symbols, sizes, strict=True))
+    scopes = [Scope(function.formulas, info.symbols_at(rank, symbols)) for rank in range(len(info.devices))]
+    return ScriptWriter(session, function, scopes, keeps_constants=phase == "run").write(getattr(function, phase))
+
+
+def _run_or_undo(script: Script, call: Call) -> None:
+    """Returns when the GPUs are done, as the next user of a cache may work in other streams."""
+    before = [(store, store.held) for rank in call.ranks.values() for store in rank.stores]
+    try:
+        try:
+            script.run(call)
+        except Refusal:
+            call.raise_faults()
+            raise
+        else:
+            call.raise_faults()
+        finally:
+            for rank in call.ranks.values():
+                rank.gpu.device.wait()
+    except BaseException:
+        for store, held in before:
+            store.held = held
+        raise

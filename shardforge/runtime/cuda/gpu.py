@@ -1,0 +1,55 @@
+"""What a program keeps on one device."""
+
+import numpy as np
+
+from api_schemas.cuda_plan import CudaPlan
+from shardforge.artifact import Artifact, ArtifactError
+from shardforge.runtime.cuda.driver import Area, Device
+from shardforge.runtime.cuda.pool import Block, Pool
+
+_WEIGHTS = "weights.safetensors"
+
+
+class Gpu:
+    def __init__(self, device: Device, artifact: Artifact, plan: CudaPlan) -> None:
+        self.device, self.pool, self.kernels = device, Pool(device), plan.kernels
+        ending = _code_for(device, plan, artifact.info.target)
+        self.functions = {
+            name: device.load(artifact.read(f"{name}.{ending}"), kernel) for name, kernel in plan.kernels.items()
+        }
+        self._artifact = artifact
+        self._areas: dict[Area, Block] = {}
+        self._constants: dict[tuple[int, int], Block] = {}
+
+    def reserve(self, area: Area, size: int) -> int:
+        """The address of memory that stays from call to call. What it held is lost if it has to grow."""
+        if area not in self._areas or self._areas[area].size < size:
+            self._areas.pop(area, None)
+            self._areas[area] = self.pool.take(size)
+        return self._areas[area].address
+
+    def constant(self, offset: int, size: int, is_kept: bool) -> Block:
+        """Part of the file of weights. One that only the work on weights reads need not be kept."""
+        if (block := self._constants.get((offset, size))) is None:
+            block = self.pool.take(size)
+            if size:
+                self.device.upload(block.address, np.frombuffer(self._artifact.view(_WEIGHTS), np.uint8, size, offset))
+            if is_kept:
+                self._constants[offset, size] = block
+        return block
+
+
+def _code_for(device: Device, plan: CudaPlan, target: str) -> str:
+    """How the files end that the device runs best. A cubin runs on later minor versions, and PTX on all later ones."""
+    if device.is_simulated:
+        return "ptx"
+    versions = {divmod(int(name.removeprefix("sm_")), 10): name for name in plan.architectures}
+    if runnable := [each for each in versions if each[0] == device.capability[0] and each <= device.capability]:
+        return f"{versions[max(runnable)]}.cubin"
+    if device.capability >= next(iter(versions)):
+        return "ptx"
+    remedy = "compile it for cuda" if device.capability >= (8, 0) else "every CUDA target needs 8.0 or later"
+    raise ArtifactError(
+        f"the artifact is for {target}, which GPU {device.ordinal} cannot run, "
+        f"as its compute capability is {device.capability[0]}.{device.capability[1]}; {remedy}"
+    )

@@ -1,0 +1,96 @@
+"""A device's memory. Asking the driver for it costs more than most kernels, so what is let go is used again."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from typing import NamedTuple
+
+from shardforge.runtime.cuda.driver import Device
+
+_GRANULE = 512
+_LARGEST = 1 << 60
+_IDLE_CALLS = 4
+"""Memory that has not been wanted in this many calls goes back to the driver."""
+
+
+class Block:
+    """Memory that returns to its pool once nothing refers to this."""
+
+    __slots__ = ("address", "is_exported", "pool", "size")
+
+    def __init__(self, pool: Pool, address: int, size: int) -> None:
+        self.pool, self.address, self.size = pool, address, size
+        self.is_exported = False
+        """Whether another library has seen it, and so may still have work on it under way when it lets go."""
+
+    def __del__(self) -> None:
+        self.pool._returned.append((self.address, self.size, self.is_exported))
+
+
+class _Idle(NamedTuple):
+    address: int
+    since: int
+
+
+class Pool:
+    """Serves the work of one stream, whose order makes it safe to reuse a block at once. One thread at a time may
+    call, but any may drop a block.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._returned: deque[tuple[int, int, bool]] = deque()
+        self._idle: dict[int, list[_Idle]] = {}
+        self._owned: set[int] = set()
+        self._calls = 0
+        weakref.finalize(self, _free_all, device, self._owned).atexit = False
+
+    def take(self, size: int) -> Block:
+        size = _size_class(size)
+        self._collect()
+        if idle := self._idle.get(size):
+            return Block(self, idle.pop().address, size)
+        if size >= _LARGEST:
+            raise MemoryError("out of memory")
+        try:
+            address = self.device.allocate(size)
+        except MemoryError:
+            self.device.wait()
+            self._free_idle(before=self._calls + 1)
+            address = self.device.allocate(size)
+        self._owned.add(address)
+        return Block(self, address, size)
+
+    def end_call(self) -> None:
+        """The stream must be idle."""
+        self._calls += 1
+        if self._calls % _IDLE_CALLS == 0:
+            self._collect()
+            self._free_idle(before=self._calls - _IDLE_CALLS)
+
+    def _collect(self) -> None:
+        returned = [self._returned.popleft() for _ in range(len(self._returned))]
+        if any(is_exported for _, _, is_exported in returned):
+            self.device.wait_for(None)
+        for address, size, _ in returned:
+            self._idle.setdefault(size, []).append(_Idle(address, self._calls))
+
+    def _free_idle(self, before: int) -> None:
+        for size, idle in list(self._idle.items()):
+            while idle and idle[0].since < before:
+                self._owned.remove(address := idle.pop(0).address)
+                self.device.free(address)
+            if not idle:
+                del self._idle[size]
+
+
+def _size_class(size: int) -> int:
+    """Rounds up by a sixteenth at most, so that a size which creeps from call to call still finds its block."""
+    step = max(_GRANULE, 1 << max(0, size.bit_length() - 5))
+    return max(1, -(-size // step)) * step
+
+
+def _free_all(device: Device, addresses: set[int]) -> None:
+    while addresses:
+        device.free(addresses.pop())

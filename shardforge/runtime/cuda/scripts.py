@@ -1,0 +1,126 @@
+"""Turns a phase of the plan into a script, for one set of sizes."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from api_schemas import cuda_plan as plan
+from shardforge.runtime.arrays import numpy_dtype
+from shardforge.runtime.cuda import collectives
+from shardforge.runtime.cuda.actions import FAULT, Action, Batch, Choice, Exchange, OnCache, Script
+from shardforge.runtime.cuda.caches import Refusal, Rows
+from shardforge.runtime.cuda.driver import ANYWHERE, Area, Launch, Span
+from shardforge.runtime.cuda.formulas import Scope
+from shardforge.runtime.cuda.session import Session
+from shardforge.runtime.cuda.transfers import transfer
+
+_SCRATCH: Area = ("scratch", 0)
+
+
+class ScriptWriter:
+    """Writes one script. `scopes` has an item for each rank."""
+
+    def __init__(
+        self, session: Session, function: plan.FunctionPlan, scopes: Sequence[Scope], keeps_constants: bool
+    ) -> None:
+        self._session, self._function, self._scopes = session, function, scopes
+        self._keeps_constants = keeps_constants
+        self._script = Script()
+        self._waiting: dict[int, list[Launch]] = {}
+        """Each rank's launches since the last action."""
+        self._spans: dict[tuple[int, int], Span] = {}
+
+    def write(self, phase: plan.Phase, depth: int = 0) -> Script:
+        """Raises `Refusal` if a check fails, before any memory is asked for."""
+        for step in phase.steps:
+            if isinstance(step, plan.Check) and not all(scope(step.holds) for scope in self._scopes):
+                raise Refusal(step.message)
+        for rank, scope in enumerate(self._scopes):
+            self._need({(rank, ("workspace", depth)): scope(phase.workspace_bytes)})
+        for step in phase.steps:
+            match step:
+                case plan.Launch():
+                    for rank in self._ranks_where(step.when):
+                        self._launch(step, rank)
+                case plan.CacheStep():
+                    for rank in self._ranks_where(step.when):
+                        self._on_cache(step, rank)
+                case plan.Collective():
+                    self._collective(step)
+                case plan.Branch():
+                    self._branch(step, depth)
+        self._add()
+        return self._script
+
+    def _ranks_where(self, condition: int | str) -> list[int]:
+        return [rank for rank, scope in enumerate(self._scopes) if scope(condition)]
+
+    def _add(self, *actions: Action) -> None:
+        self._script.actions += [*(Batch(rank, launches) for rank, launches in self._waiting.items()), *actions]
+        self._waiting = {}
+
+    def _need(self, sizes: Mapping[tuple[int, Area], int]) -> None:
+        for key, size in sizes.items():
+            self._script.needs[key] = max(size, self._script.needs.get(key, 0))
+
+    def _span(self, number: int, rank: int) -> Span:
+        if (number, rank) not in self._spans:
+            buffer, scope = self._function.buffers[number], self._scopes[rank]
+            span = Span((buffer.area, buffer.index), scope(buffer.offset), max(0, scope(buffer.bytes)))
+            if buffer.area == "constants":
+                block = self._session.gpus[rank].constant(span.offset, span.size, self._keeps_constants)
+                self._script.constants.append(block)
+                span = Span(ANYWHERE, block.address, span.size)
+            self._spans[number, rank] = span
+        return self._spans[number, rank]
+
+    def _launch(self, step: plan.Launch, rank: int) -> None:
+        scope, gpu = self._scopes[rank], self._session.gpus[rank]
+        if min(grid := scope.each(step.grid)) <= 0:
+            return
+        kernel = gpu.kernels[step.kernel]
+        spans = (self._span(number, rank) for number in step.buffers)
+        arguments: list[Span | int] = [
+            *(Span(*span[:3], writes) for span, writes in zip(spans, kernel.writes, strict=True)),
+            *scope.each(step.sizes),
+        ]
+        if step.scratch_bytes is not None:
+            self._need({(rank, _SCRATCH): (size := scope(step.scratch_bytes))})
+            arguments.append(Span(_SCRATCH, 0, size, is_written=True))
+        if kernel.first_fault is not None:
+            self._script.may_fault.add(rank)
+            arguments += [FAULT, kernel.first_fault]
+        launch = Launch(gpu.functions[step.kernel], kernel, grid, tuple(arguments), step.number)
+        self._waiting.setdefault(rank, []).append(launch)
+
+    def _on_cache(self, step: plan.CacheStep, rank: int) -> None:
+        scope = self._scopes[rank]
+        (count, *row_shape), starts, lengths = map(scope.each, (step.shape, step.starts, step.lengths))
+        row_bytes = math.prod(lengths) * numpy_dtype(step.dtype).itemsize
+        rows = Rows(step.dtype, count, tuple(row_shape), step.share, starts, lengths, row_bytes)
+        self._add(OnCache(rank, step, rows, self._span(step.rows, rank), scope(step.reserve), scope(step.fill)))
+
+    def _collective(self, step: plan.Collective) -> None:
+        sources = {rank: self._span(step.source, rank) for rank in collectives.members(step.before)}
+        targets = {rank: self._span(step.target, rank) for rank in collectives.members(step.after)}
+        for each in collectives.rounds(step, self._scopes[0], sources, targets):
+            self._need(each.needs)
+            self._transfer(each.packs, step.element_bytes)
+            if each.messages:
+                self._add(Exchange(self._session.links(len(self._scopes)), each.messages))
+            self._transfer(each.unpacks, step.element_bytes)
+
+    def _transfer(self, transfers: Iterable[collectives.Transfer], element_bytes: int) -> None:
+        for rank, target, source, shape, kernel in transfers:
+            launches = transfer(self._session.gpus[rank], target, source, shape, element_bytes, kernel)
+            self._waiting.setdefault(rank, []).extend(launches)
+
+    def _branch(self, step: plan.Branch, depth: int) -> None:
+        writer = functools.partial(ScriptWriter, self._session, self._function, self._scopes, self._keeps_constants)
+        conditions: dict[int, bool | Span]
+        if step.flag is None:
+            conditions = {rank: bool(scope(step.holds)) for rank, scope in enumerate(self._scopes)}
+        else:
+            conditions = {rank: self._span(step.flag, rank) for rank in self._ranks_where(step.holds)}
+        arm = functools.cache(lambda holds: writer().write(step.arms[not holds], depth + 1))
+        self._add(Choice(conditions, step.disagreement, arm))

@@ -1,0 +1,106 @@
+"""The GPUs of one loaded program."""
+
+import contextlib
+import operator
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pydantic
+
+from api_schemas.cuda_plan import PLAN_FILE, CudaPlan
+from shardforge.artifact import Artifact, ArtifactError
+from shardforge.runtime.arrays import Array
+from shardforge.runtime.cuda.driver import Driver, Links
+from shardforge.runtime.cuda.gpu import Gpu
+from shardforge.runtime.transport import Shape, Transport
+
+
+class Session(Transport):
+    """Each rank has a GPU, and the calling thread drives them all. Calls take turns, and end when the GPUs are done."""
+
+    def __init__(self, artifact: Artifact, driver: str, devices: Sequence[int] | None, stream: object) -> None:
+        self.artifact, self.plan = artifact, _read_plan(artifact)
+        self.driver = _open_driver(driver)
+        ranks = max((len(function.devices) for function in artifact.info.functions.values()), default=1)
+        ordinals = self.driver.default_ordinals(ranks) if devices is None else _ordinals(devices, self.driver.count())
+        streams = _streams(stream, len(ordinals))
+        self.gpus = [
+            Gpu(self.driver.open(ordinal, own), artifact, self.plan)
+            for ordinal, own in zip(ordinals[:ranks], streams, strict=False)
+        ]
+        self.borrowed: list[object] = []
+        """What the work that is under way may still read."""
+        self._links: dict[int, Links] = {}
+        self._lock = threading.RLock()
+        self._depth = 0
+
+    def refusal(self, function: str, count: int) -> str | None:
+        if count <= len(self.gpus):
+            return None
+        return (
+            f"{function} has {count} ranks, and each needs a GPU, but the program has {len(self.gpus)}; "
+            'name more `devices`, compile it for another mesh, or use driver="simulator"'
+        )
+
+    def links(self, count: int) -> Links:
+        """Between the first `count` ranks."""
+        if count not in self._links:
+            self._links[count] = self.driver.connect([gpu.device for gpu in self.gpus[:count]])
+        return self._links[count]
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        with self._lock:
+            self._depth += 1
+            try:
+                yield
+            finally:
+                self._depth -= 1
+                if not self._depth:
+                    self._end_call()
+
+    def fetch(self, local: Sequence[Any], shapes: Mapping[int, Shape], dtype: np.dtype[Any]) -> Mapping[int, Array]:
+        return {rank: local[rank].numpy() for rank in shapes}
+
+    def _end_call(self) -> None:
+        for gpu in self.gpus:
+            gpu.device.wait()
+        self.borrowed.clear()
+        for gpu in self.gpus:
+            gpu.pool.end_call()
+
+
+def _read_plan(artifact: Artifact) -> CudaPlan:
+    try:
+        return CudaPlan.model_validate_json(artifact.read(PLAN_FILE))
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        raise ArtifactError(f"{PLAN_FILE} is damaged at {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+
+
+def _open_driver(name: str) -> Driver:
+    """Each is imported only when it is wanted."""
+    if name == "simulator":
+        from shardforge.runtime.cuda.simulated import Simulator
+
+        return Simulator()
+    raise ValueError(f'driver must be "cuda", "pycuda" or "simulator", not {name!r}')
+
+
+def _ordinals(devices: Sequence[int], available: int) -> list[int]:
+    try:
+        ordinals = [operator.index(each) for each in devices]
+    except TypeError:
+        raise TypeError(f"devices must be a list of the ordinals of GPUs, not {devices!r}") from None
+    if not ordinals or len(set(ordinals)) < len(ordinals) or not all(0 <= each < available for each in ordinals):
+        raise ValueError(f"devices must be distinct ordinals from 0 to {available - 1}, not {ordinals}")
+    return ordinals
+
+
+def _streams(stream: object, count: int) -> Sequence[object]:
+    streams = [None] * count if stream is None else stream if isinstance(stream, list | tuple) else [stream]
+    if len(streams) != count:
+        raise ValueError(f"stream must be a list of one for each of the {count} devices, but has {len(streams)}")
+    return streams

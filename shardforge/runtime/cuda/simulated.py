@@ -1,0 +1,111 @@
+"""The driver that runs an artifact's PTX in the simulator. Each ordinal is a GPU with memory of its own."""
+
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from api_schemas.cuda_plan import Kernel
+from api_schemas.mesh import MAX_DEVICES
+from shardforge import simulator
+from shardforge.runtime.arrays import Array
+from shardforge.runtime.cuda.driver import Addresses, Device, Driver, Launch, Message, Span
+
+
+class SimulatedDevice(Device):
+    """Work is done as it is given, so there is never any to wait for."""
+
+    is_simulated = True
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal, self.address_space = ordinal, self
+        self._gpu = simulator.Device()
+        self._lock = threading.Lock()
+        self._unused: deque[int] = deque()
+
+    def load(self, image: bytes, kernel: Kernel) -> object:
+        return functools.partial(_parse, image, kernel.entry)
+
+    def allocate(self, size: int) -> int:
+        with self._lock:
+            while self._unused:
+                self._gpu.free(self._unused.pop())
+            return self._gpu.allocate(size)
+
+    def free(self, address: int) -> None:
+        self._unused.append(address)
+
+    def view(self, address: int, size: int) -> Array:
+        with self._lock:
+            return self._gpu.view(address, size)
+
+    def upload(self, target: int, source: Array) -> None:
+        self.view(target, len(source))[:] = source
+
+    def download(self, target: Array, source: int) -> None:
+        target[:] = self.view(source, len(target))
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        self.fetch(target, self, source, size)
+
+    def fetch(self, target: int, peer: "SimulatedDevice", source: int, size: int) -> None:
+        self.upload(target, peer.view(source, size))
+
+    def zero(self, target: int, size: int) -> None:
+        self.view(target, size)[:] = 0
+
+    def launch(self, launches: Sequence[Launch], addresses: Addresses) -> None:
+        for launch in launches:
+            self.measure(launch, addresses)
+
+    def measure(self, launch: Launch, addresses: Addresses) -> tuple[float, simulator.Counts]:
+        spans = (each for each in launch.arguments if isinstance(each, Span))
+        regions = [(span.address(addresses), span.size, span.is_written) for span in spans]
+        shape = launch.function(), launch.grid, launch.kernel.threads, launch.kernel.shared_bytes
+        with self._lock:
+            started = time.perf_counter()
+            counts = self._gpu.launch(*shape, launch.values(addresses), regions)
+            return time.perf_counter() - started, counts
+
+    def wait(self) -> None:
+        pass
+
+    def wait_for(self, stream: int | None) -> None:
+        pass
+
+
+class _Copies:
+    def __init__(self, devices: Sequence[SimulatedDevice]) -> None:
+        self._devices = devices
+
+    def exchange(self, messages: Sequence[Message]) -> None:
+        for sender, source, receiver, target, size in messages:
+            self._devices[receiver].fetch(target, self._devices[sender], source, size)
+
+
+_DEVICES: dict[int, SimulatedDevice] = {}
+"""All programs share them, as they do real ones, and so can pass each other arrays and caches."""
+
+
+class Simulator(Driver):
+    is_simulated = True
+
+    def count(self) -> int:
+        return MAX_DEVICES
+
+    def open(self, ordinal: int, stream: object) -> Device:
+        if stream is not None:
+            raise ValueError("the simulator has no streams")
+        return _DEVICES.setdefault(ordinal, SimulatedDevice(ordinal))
+
+    def locate(self, address: int) -> None:
+        return None
+
+    def connect(self, devices: Sequence[SimulatedDevice]) -> _Copies:
+        return _Copies(devices)
+
+
+@functools.lru_cache(512)
+def _parse(ptx: bytes, entry: str) -> simulator.Kernel:
+    return simulator.Module(ptx.decode()).kernel(entry)
