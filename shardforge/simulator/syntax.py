@@ -30,7 +30,7 @@ _VARIABLE = re.compile(
 )
 _DIRECTIVE = re.compile(r"\.(\w+)([\d\s,]*)")
 _BRACE = re.compile(r"[{}]")
-_STATEMENT = re.compile(r"\s*(?:(?:@(!?[\w$%]+)\s+)?([\w.]+(?:::[\w.]+)*+)(?![$]|\s*:)([^;]*);|([\w$]+)\s*:|(\S))")
+_STATEMENT = re.compile(r"\s*+(?:(?:@(!?[\w$%]+)\s+)?([\w.]++(?:::[\w.]+)*+)(?![$]|\s*:)([^;]*+);|([\w$]+)\s*:|(\S))")
 _OPERAND = re.compile(r"\{[^}]*\}|\([^)]*\)|[^,]+")
 
 

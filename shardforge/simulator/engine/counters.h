@@ -24,6 +24,16 @@ inline void count_global(const Access &access) {
   report.uncoalesced_accesses += sectors > (distinct * access.size + SECTOR - 1) / SECTOR + 1;
 }
 
+// How many different words the busiest bank must deliver.
+inline u32 passes(const Row &words, Mask lanes) {
+  u32 banks = 0;
+  for (u32 lane : each(lanes)) banks |= 1u << words[lane] % BANKS;
+  if (count(banks) == count(lanes)) return 1;
+  u8 demand[BANKS] = {}, most = 0;
+  words.group(lanes, [&](u32 word, Mask) { most = max(most, ++demand[word % BANKS]); });
+  return most;
+}
+
 inline void count_shared(const Access &access) {
   Report &report = *access.warp.launch->report;
   report.shared_accesses++;
@@ -31,10 +41,6 @@ inline void count_shared(const Access &access) {
   for (u32 lane = 0; lane < LANES; lane++) words[lane] = access.addresses[lane] / BANK_WIDTH;
   // Wide accesses are aligned, so two share a bank only if their first words do.
   u32 width = BANKS * BANK_WIDTH / max(access.size, BANK_WIDTH);
-  for (u32 start = 0; start < LANES; start += width) {
-    u8 demand[BANKS] = {}, passes = 1;
-    Mask phase = access.lanes & ALL >> (LANES - width) << start;
-    words.group(phase, [&](u32 word, Mask) { passes = max(passes, ++demand[word % BANKS]); });
-    report.bank_conflicts += passes - 1;
-  }
+  for (u32 start = 0; start < LANES; start += width)
+    report.bank_conflicts += passes(words, access.lanes & ALL >> (LANES - width) << start) - 1;
 }

@@ -43,7 +43,7 @@ static void prepare(Launch &launch) {
   launch.registers = zeroed<Row>(launch, warps * program.rows + 1);
   launch.local = zeroed<u8>(launch, warps * LANES * program.local_size);
   launch.shared = zeroed<u8>(launch, plan.shared_size);
-  launch.shared_cells = zeroed<SharedCell>(launch, (plan.shared_size >> program.shared_grain) + 1);
+  launch.shared_cells = zeroed<SharedCell>(launch, shared_cell_count(plan));
   launch.region_hints = zeroed<u32>(launch, program.length);
   launch.written_start = GREATEST<u64>;
   for (u32 index = 0; index < warps; index++) {
@@ -92,6 +92,6 @@ EXPORT void simulator_destroy(Launch *launch) {
   for (u32 index = 0; index < launch->warp_count; index++) free(launch->warps[index].copies);
   free_global_pages(*launch);
   void *owned[] = {launch->warps, launch->registers, launch->local, launch->shared, launch->shared_cells,
-                   launch->region_hints, launch};
+                   launch->shared_updaters, launch->region_hints, launch};
   for (void *memory : owned) free(memory);
 }

@@ -82,6 +82,7 @@ inline void define_integers() {
   define("shf.r", [](u32 low, u32 high, u32 shift) -> u32 { return joined(low, high) >> min(shift, 32u); });
   define("prmt", [](u32 low, u32 high, u32 selectors) {
     u32 result = 0;
+#pragma unroll
     for (u32 place = 0; place < 4; place++, selectors >>= 4) {
       u32 byte = (selectors & 4 ? high : low) >> 8 * (selectors & 3) & 0xff;
       result |= (selectors & 8 ? (byte >> 7) * 0xff : byte) << 8 * place;
@@ -90,6 +91,7 @@ inline void define_integers() {
   });
   define("lop3", [](u32 a, u32 b, u32 c, u32 table) {
     u32 result = 0;
+#pragma unroll
     for (u32 row = 0; row < 8; row++)
       result |= (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c) & -(table >> row & 1);
     return result;

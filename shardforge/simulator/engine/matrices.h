@@ -4,9 +4,13 @@
 
 #include "memory.h"
 
-struct Fragment {
-  u16 elements[8][8];
-};
+using Fragment = u16 __attribute__((ext_vector_type(64)));
+
+inline Fragment transposed(Fragment matrix) {
+  return [&]<u32... I>(Indices<u32, I...>) {
+    return __builtin_shufflevector(matrix, matrix, (I % 8 * 8 + I / 8)...);
+  }(__make_integer_seq<Indices, u32, 64>());
+}
 
 inline void require_whole_warp(const Warp &warp, Mask lanes) {
   if (lanes != ALL) fail(DIVERGENCE, {warp, first(lanes)}, "this needs 32 lanes, and the warp has %u", count(lanes));
@@ -21,26 +25,27 @@ template <bool TRANSPOSED> void load_matrices(Warp &warp, Operands operands, Mas
   count_shared(access);
   for (u32 lane : each(access.lanes)) watch_shared(access, lane, ALL);
   for (u32 index = 0; index < fragments; index++) {
-    Fragment loaded, result;
-    for (u32 row = 0; row < 8; row++) __builtin_memcpy(loaded.elements[row], access.bytes[8 * index + row], 16);
-    for (u32 row = 0; row < 8; row++)
-      for (u32 column = 0; column < 8; column++)
-        result.elements[row][column] = TRANSPOSED ? loaded.elements[column][row] : loaded.elements[row][column];
-    warp.registers[operands[3 + index]] = bit_cast<Row>(result);
+    u8 rows[8][16];
+    for (u32 row = 0; row < 8; row++) __builtin_memcpy(rows[row], access.bytes[8 * index + row], 16);
+    Fragment matrix = read<Fragment>(*rows);
+    warp.registers[operands[3 + index]] = bit_cast<Row>(TRANSPOSED ? transposed(matrix) : matrix);
   }
 }
 
-template <class Half> struct Widened {
-  f32 elements[8][8];
+using Line = f32 __attribute__((ext_vector_type(8)));
 
-  explicit Widened(const Row &fragment) {
-    u16 halves[64];
-    __builtin_memcpy(halves, &fragment, sizeof halves);
-    f32 values[64];
-    for (u32 index = 0; index < 64; index++) values[index] = Half::widen(halves[index]);
-    __builtin_memcpy(elements, values, sizeof values);
-  }
+union Tile {
+  f32 elements[64];
+  Line lines[8];
 };
+
+template <class Half> [[gnu::always_inline]] Tile widened(Fragment matrix) {
+  u16 halves[64];
+  __builtin_memcpy(halves, &matrix, sizeof halves);
+  Tile tile;
+  for (u32 index = 0; index < 64; index++) tile.elements[index] = Half::widen(halves[index]);
+  return tile;
+}
 
 // D = A B + C, of 16 by 8 by 8 * STEPS. For each step A has two fragments, upper and lower, and B one, transposed.
 // C and D have four rows of registers: the even and the odd columns of the upper half, then of the lower.
@@ -48,30 +53,30 @@ template <class Half> struct Widened {
 template <class Half, u32 STEPS> void multiply_matrices(Warp &warp, Operands operands, Mask lanes) {
   require_whole_warp(warp, lanes);
   Operands d = operands, a = d + 4, b = a + 2 * STEPS, c = b + STEPS;
-  using Line = f32 __attribute__((ext_vector_type(8)));
-  Line sums[2][8];
+  Tile sums[2];
   for (u32 half = 0; half < 2; half++) {
-    const Row &even = warp[c[2 * half]], &odd = warp[c[2 * half + 1]];
-    u32 words[2 * LANES];
-    for (u32 lane = 0; lane < LANES; lane++) words[2 * lane] = even[lane], words[2 * lane + 1] = odd[lane];
-    __builtin_memcpy(sums[half], words, sizeof words);
+    const Row *even = &warp[c[2 * half]], *odd = &warp[c[2 * half + 1]];
+    for (u32 lane = 0; lane < LANES; lane++) {
+      sums[half].elements[2 * lane] = value_in<f32>(even, lane);
+      sums[half].elements[2 * lane + 1] = value_in<f32>(odd, lane);
+    }
   }
   for (u32 step = 0; step < STEPS; step++) {
-    Widened<Half> right(warp[b[step]]);
-    Line lines[8];
-    for (u32 k = 0; k < 8; k++)
-      for (u32 column = 0; column < 8; column++) lines[k][column] = right.elements[column][k];
+    Tile right = widened<Half>(transposed(bit_cast<Fragment>(warp[b[step]])));
     for (u32 half = 0; half < 2; half++) {
-      Widened<Half> left(warp[a[2 * step + half]]);
-      for (u32 row = 0; row < 8; row++)
-        for (u32 k = 0; k < 8; k++) sums[half][row] = fma(Line(left.elements[row][k]), lines[k], sums[half][row]);
+      Tile left = widened<Half>(bit_cast<Fragment>(warp[a[2 * step + half]]));
+      for (u32 k = 0; k < 8; k++)
+#pragma unroll
+        for (u32 row = 0; row < 8; row++)
+          sums[half].lines[row] = fma(Line(left.elements[8 * row + k]), right.lines[k], sums[half].lines[row]);
     }
   }
   for (u32 half = 0; half < 2; half++) {
-    f32 values[2 * LANES];
-    __builtin_memcpy(values, sums[half], sizeof values);
     Result<f32> even, odd;
-    for (u32 lane = 0; lane < LANES; lane++) even.set(lane, values[2 * lane]), odd.set(lane, values[2 * lane + 1]);
+    for (u32 lane = 0; lane < LANES; lane++) {
+      even.set(lane, sums[half].elements[2 * lane]);
+      odd.set(lane, sums[half].elements[2 * lane + 1]);
+    }
     even.commit(warp, d[2 * half], ALL);
     odd.commit(warp, d[2 * half + 1], ALL);
   }

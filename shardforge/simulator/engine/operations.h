@@ -48,11 +48,13 @@ template <class T> struct Result {
   Row rows[ROWS];
 
   [[gnu::always_inline]] void set(u32 lane, T value) {
-    for (u32 row = 0; row < ROWS; row++) rows[row][lane] = bits_of(value) >> 32 * row;
+    rows[0][lane] = bits_of(value);
+    if constexpr (ROWS == 2) rows[1][lane] = bits_of(value) >> 32;
   }
 
   [[gnu::always_inline]] void commit(Warp &warp, s32 target, Mask lanes) const {
-    for (u32 row = 0; row < ROWS; row++) warp.registers[target + row].assign(rows[row], lanes);
+    warp.registers[target].assign(rows[0], lanes);
+    if constexpr (ROWS == 2) warp.registers[target + 1].assign(rows[1], lanes);
   }
 };
 

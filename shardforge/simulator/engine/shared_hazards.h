@@ -6,10 +6,11 @@
 
 // The history of as many bytes as the kernel's narrowest store, so that a store always covers whole cells.
 struct SharedCell {
-  Accessors writers;  // several only if they are atomics
-  Accessors readers;
-  Intent last_write;  // WRITE_ASYNC while a copy is in flight
+  Accessors writer, readers;
+  bool in_flight;  // the writer is a copy that has not been waited for
 };
+
+inline u64 shared_cell_count(const Plan &plan) { return (plan.shared_size >> plan.program->shared_grain) + 1; }
 
 struct SharedCells {
   SharedCell *start, *stop;
@@ -25,7 +26,7 @@ struct SharedCells {
 };
 
 [[noreturn, gnu::cold]] inline void shared_race(const Access &access, u32 lane, u32 rival, u32 pc, const char *deed) {
-  fail(RACE, access.site(lane, pc), "this %s of shared memory races with a %s by thread %u: no %s lies between them",
+  fail(RACE, access.site(lane, pc), "this %s of shared memory races with the %s by thread %u: no %s lies between them",
        access.verb(), deed, rival, rival / LANES == access.warp.index ? "__syncwarp or __syncthreads" : "__syncthreads");
 }
 
@@ -33,32 +34,37 @@ struct SharedCells {
 [[gnu::always_inline]] inline void watch_shared(const Access &access, u32 lane, Mask actors) {
   const Warp &warp = access.warp;
   const Launch &launch = *warp.launch;
-  bool atomic = access.intent == UPDATE, stores = access.writes() && !atomic;
+  bool updates = access.intent == UPDATE, stores = access.writes() && !updates;
+  auto require_after = [&](const Accessors &earlier, const char *deed) {
+    if (u16 rival = earlier.concurrent_with(warp, actors); rival != NOBODY)
+      shared_race(access, lane, rival, earlier.pc, deed);
+  };
   if (stores && actors != only(lane))
     shared_race(access, first(actors & ~only(lane)), warp.thread(lane), NOWHERE, "write");
   for (SharedCell &cell : SharedCells(launch, access.bytes[lane], access.size)) {
-    if (cell.last_write == WRITE_ASYNC)
-      fail(ASYNC_COPY, access.site(lane, cell.writers.pc),
+    if (cell.in_flight)
+      fail(ASYNC_COPY, access.site(lane, cell.writer.pc),
            "a %s of shared memory that thread %u is still copying into: it has not waited for that cp.async",
-           access.verb(), cell.writers.warp * LANES + first(cell.writers.lanes));
-    if (!stores && cell.writers.time < launch.block_start)
+           access.verb(), cell.writer.warp * LANES + first(cell.writer.lanes));
+    if (!stores && cell.writer.time < launch.block_start)
       fail(UNINITIALISED, access.site(lane),
            "a read of shared memory that nothing has written; if another thread writes it, a barrier is missing");
-    if (!atomic || cell.last_write != UPDATE)
-      if (u16 rival = cell.writers.concurrent_with(warp, actors); rival != NOBODY)
-        shared_race(access, lane, rival, cell.writers.pc, "write");
-    if (!access.writes()) {
-      cell.readers.add(warp, actors);
-      continue;
+    require_after(cell.writer, "write");
+    if (access.writes()) require_after(cell.readers, "read");
+    if (launch.shared_updaters) {
+      Accessors &updaters = launch.shared_updaters[&cell - launch.shared_cells];
+      if (updates) updaters.add(warp, actors);
+      else require_after(updaters, "atomic write");
     }
-    if (u16 rival = cell.readers.concurrent_with(warp, actors); rival != NOBODY)
-      shared_race(access, lane, rival, cell.readers.pc, "read");
-    cell.writers.add(warp, actors);
-    cell.last_write = access.intent;
+    if (stores) cell.writer.add(warp, actors), cell.in_flight = access.intent == WRITE_ASYNC;
+    else if (!updates) cell.readers.add(warp, actors);
   }
 }
 
 inline void watch_shared(const Access &access) {
+  Launch &launch = *access.warp.launch;
+  if (access.intent == UPDATE && !launch.shared_updaters)
+    launch.shared_updaters = zeroed<Accessors>(launch, shared_cell_count(launch.plan));
   Row addresses;
   for (u32 lane = 0; lane < LANES; lane++) addresses[lane] = access.addresses[lane];
   addresses.group(access.lanes, [&](u32, Mask actors) { watch_shared(access, first(actors), actors); });
@@ -66,15 +72,15 @@ inline void watch_shared(const Access &access) {
 
 // A copy counts as a write that its thread makes at the wait.
 inline void complete_write(const Launch &launch, const u8 *bytes, u32 size) {
-  for (SharedCell &cell : SharedCells(launch, bytes, size)) cell.last_write = WRITE, cell.writers.time = launch.now;
+  for (SharedCell &cell : SharedCells(launch, bytes, size)) cell.in_flight = false, cell.writer.time = launch.now;
 }
 
 // Lets bytes be read although nothing wrote them. They hold junk.
 inline void excuse_unwritten(const Launch &launch, const u8 *bytes, u32 size) {
   u32 grain = launch.plan.program->shared_grain;
   for (SharedCell &cell : SharedCells(launch, bytes, size))
-    if (cell.writers.time < launch.block_start) {
-      cell.writers.time = launch.block_start;
+    if (cell.writer.time < launch.block_start) {
+      cell.writer.time = launch.block_start;
       __builtin_memset(launch.shared + ((&cell - launch.shared_cells) << grain), JUNK, 1 << grain);
     }
 }

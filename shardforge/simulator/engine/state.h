@@ -4,6 +4,7 @@
 #include "interface.h"
 
 struct Launch;
+struct Accessors;
 struct SharedCell;
 struct GlobalPage;
 struct AsyncCopy;
@@ -55,6 +56,7 @@ struct Launch {
 
   Time now, block_start, barrier;
   SharedCell *shared_cells;
+  Accessors *shared_updaters;  // the atomics on each cell, from the first atomic on
   GlobalPage *global_pages[PAGE_BUCKETS];
   u64 written_start, written_end;  // spans all the global stores
   bool fenced;
