@@ -1,7 +1,11 @@
-"""Compiles small modules with the IR verified after every pass, and runs them on memory that is fenced in."""
+"""Compiles small modules with the IR verified after every pass, and runs them on memory that is fenced in.
+
+`TEST_TARGET=cuda:sm_80` takes the place of all CPU targets, and `TEST_DRIVER=cuda` that of the simulator.
+"""
 
 import ctypes
 import mmap
+import os
 import textwrap
 
 import ml_dtypes
@@ -15,14 +19,19 @@ from compiler.errors import UserError
 from compiler.ir.verifier import InvalidIR, verify
 from shardforge.compilation import resolve_request
 
-on_every_target = pytest.mark.parametrize("target", runnable_targets())
+CUDA = "cuda:sm_80"
+TARGET = os.environ.get("TEST_TARGET", "cpu")
+TARGETS = runnable_targets() if TARGET == "cpu" else (TARGET,)
+
+on_every_target = pytest.mark.parametrize("target", TARGETS)
 
 _LIBC = ctypes.CDLL(None)
 _TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5, "float64": 1e-12}
 
 
-def compile_verified(source, mesh=None, target="cpu", options=None):
-    request = resolve_request(source, mesh or {}, target, options)
+def compile_verified(source, mesh=None, target=TARGET, options=None):
+    """CUTLASS is off unless it is asked for, since each of its kernels takes seconds to compile."""
+    request = resolve_request(source, mesh or {}, target, {"cutlass": False, **(options or {})})
     results = pipeline.run_passes(request.source, request.mesh, request.target, request.options)
     try:
         for stage, result in zip(pipeline.STAGES, results, strict=True):
@@ -45,10 +54,16 @@ def function_text(body, types, num_input=None):
     return f"@R.function\ndef main({params}):\n" + "".join(f"    {line}\n" for line in lines)
 
 
+def load(artifact, threads=None):
+    if artifact.info.target.startswith("cuda"):
+        return shardforge.load(artifact, driver=os.environ.get("TEST_DRIVER", "simulator"))
+    return shardforge.load(artifact, threads=threads)
+
+
 class Compiled:
-    def __init__(self, source, mesh=None, target="cpu", options=None, threads=2):
+    def __init__(self, source, mesh=None, target=TARGET, options=None, threads=2):
         self.artifact = compile_verified(source, mesh, target, options)
-        self.function = shardforge.load(self.artifact, threads=threads)["main"]
+        self.function = load(self.artifact, threads)["main"]
         self.info = self.function.info
         self.schedules = [kernel.schedule for kernel in self.info.kernels]
         self.collectives = [collective.kind for collective in self.info.collectives]
@@ -61,7 +76,7 @@ def build(body, types, num_input=None, **settings):
     return Compiled(function_text(body, types, num_input), **settings)
 
 
-def run(body, target="cpu", mesh=None, **arrays):
+def run(body, target=TARGET, mesh=None, **arrays):
     return build(body, arrays, target=target, mesh=mesh)(*arrays.values())
 
 

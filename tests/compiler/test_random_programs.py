@@ -4,9 +4,8 @@ import numpy as np
 from hypothesis import given, note
 from hypothesis import strategies as st
 
-from api_schemas.targets import runnable_targets
 from tests.compiler.programs import programs
-from tests.harness import Compiled, fenced
+from tests.harness import TARGETS, Compiled, fenced
 
 
 def check(program, results, bound=(), **settings):
@@ -24,7 +23,7 @@ def check(program, results, bound=(), **settings):
         np.testing.assert_allclose(got.astype("f8"), want.array.astype("f8"), 0, tolerance * scale, err_msg=want.name)
 
 
-@given(programs(), st.sampled_from(runnable_targets()), st.integers(1, 3))
+@given(programs(), st.sampled_from(TARGETS), st.integers(1, 3))
 def test_fused_agrees_with_numpy(program, target, num_input):
     check(program, program.values[-1:], target=target, num_input=min(num_input, len(program.params)))
 

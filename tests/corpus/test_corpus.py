@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import shardforge
-from tests.harness import compile_verified, fenced, on_every_target
+from tests.harness import compile_verified, fenced, load, on_every_target
 
 CASES = Path(__file__).parent / "cases"
 NAMES = sorted(str(path.parent.relative_to(CASES)) for path in CASES.glob("*/*/case.json"))
@@ -35,7 +34,7 @@ def flat(result):
 def test_case(name, target):
     case = json.loads((CASES / name / "case.json").read_text())
     artifact = compile_verified(CASES / name / "module.txt", case.get("workers"), target)
-    function = shardforge.load(artifact)[case["entry"]]
+    function = load(artifact)[case["entry"]]
     assert case.get("placements", {}).items() <= function.info.placements.items()
     assert len(function.info.kernels) <= case.get("max_kernels", np.inf)
     # A reducer of a user's own must run in its written order, which only the fallback does along a row.
