@@ -189,6 +189,11 @@ class Kernel(Routine):
     scratch: tuple[Buffer, ...]
     """Memory of the thread's own. What it holds when a task starts is undefined."""
 
+    @property
+    def arguments(self) -> tuple[Index, ...]:
+        """What a launch gives for `sizes`, in terms of the sizes of the step that the kernel was made for."""
+        return self.sizes
+
 
 class Launch(Step):
     """A stage after scheduling. Nothing runs where `when` is false."""

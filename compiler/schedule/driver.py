@@ -1,13 +1,14 @@
 """Schedules every stage of a program with the first rule that accepts it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, TypeAlias, TypeVar
 
 from compiler.ir.branches import map_steps
 from compiler.ir.index import Symbol
 from compiler.ir.loops import Kernel, Launch
 from compiler.ir.nests import Nest
+from compiler.ir.node import substitute
 from compiler.ir.scalar import below
 from compiler.ir.shapes import volume
 from compiler.ir.stages import Program, Stage, Step
@@ -33,36 +34,43 @@ class Scheduler(Generic[_Machine, _Builder]):
         new_builder: Callable[[], _Builder],
     ) -> None:
         self._rules, self._nest_rule, self._machine, self._new_builder = rules, nest_rule, machine, new_builder
-        self._kernels: dict[Stage | Nest, tuple[Kernel, str, _Declined]] = {}
+        self._kernels: dict[tuple[Stage | Nest, _Declined], tuple[Kernel, str, _Declined]] = {}
 
-    def schedule(self, program: Program) -> Program:
-        return dataclasses.replace(program, steps=self._launches(program.steps), setup=self._launches(program.setup))
+    def schedule(self, program: Program, barred: Mapping[Step, _Declined] | None = None) -> Program:
+        """`barred` names the rules that must decline a step, for reasons that lie outside it."""
 
-    def _launches(self, steps: Sequence[Step]) -> tuple[Step, ...]:
-        return map_steps(lambda step: self._launch(step) if isinstance(step, Stage | Nest) else step, steps)
+        def launch(step: Step) -> Step:
+            return self._launch(step, (barred or {}).get(step, ())) if isinstance(step, Stage | Nest) else step
 
-    def _launch(self, step: Stage | Nest) -> Step:
+        steps, setup = map_steps(launch, program.steps), map_steps(launch, program.setup)
+        return dataclasses.replace(program, steps=steps, setup=setup)
+
+    def _launch(self, step: Stage | Nest, barred: _Declined) -> Step:
         if volume(step.axes) == 0:
             return Step(step.origins, step.outputs)
         canonical = canonicalise(step)
-        if canonical.step not in self._kernels:
-            self._kernels[canonical.step] = self._kernel(canonical.step, tuple(canonical.sizes))
-        kernel, rule, declined = self._kernels[canonical.step]
+        if (key := (canonical.step, barred)) not in self._kernels:
+            self._kernels[key] = self._kernel(canonical.step, tuple(canonical.sizes), barred)
+        kernel, rule, declined = self._kernels[key]
         buffers = tuple(canonical.buffers[buffer] for buffer in kernel.buffers)
-        sizes = tuple(canonical.sizes.get(size, size) for size in kernel.sizes)
+        sizes = substitute(kernel.arguments, canonical.sizes)
         return Launch(step.origins, step.outputs, kernel, buffers, sizes, below(0, volume(step.axes)), rule, declined)
 
-    def _kernel(self, step: Stage | Nest, sizes: tuple[Symbol, ...]) -> tuple[Kernel, str, _Declined]:
-        rule, declined = self._apply_first_rule(step, builder := self._new_builder())
+    def _kernel(
+        self, step: Stage | Nest, sizes: tuple[Symbol, ...], barred: _Declined
+    ) -> tuple[Kernel, str, _Declined]:
+        rule, declined = self._apply_first_rule(step, builder := self._new_builder(), dict(barred))
         return builder.kernel(f"{rule}_{len(self._kernels)}", step.inputs + step.outputs, sizes), rule, declined
 
-    def _apply_first_rule(self, step: Stage | Nest, builder: _Builder) -> tuple[str, _Declined]:
+    def _apply_first_rule(
+        self, step: Stage | Nest, builder: _Builder, barred: Mapping[str, str]
+    ) -> tuple[str, _Declined]:
         if isinstance(step, Nest):
             self._nest_rule(step, self._machine, builder)
             return self._nest_rule.__name__, ()
         declined: list[tuple[str, str]] = []
         for rule in self._rules:
-            if not (reason := rule(step, self._machine, builder)):
+            if not (reason := barred.get(rule.__name__) or rule(step, self._machine, builder)):
                 return rule.__name__, tuple(declined)
             declined.append((rule.__name__, reason))
         raise AssertionError(f"every rule declined, even the fallback: {declined}")

@@ -2,6 +2,7 @@
 
 from compiler.schedule.cuda.attention import attention
 from compiler.schedule.cuda.column_reduction import column_reduction
+from compiler.schedule.cuda.cutlass import cutlass
 from compiler.schedule.cuda.elementwise import elementwise
 from compiler.schedule.cuda.fallback import fallback
 from compiler.schedule.cuda.gemv import gemv
@@ -10,5 +11,16 @@ from compiler.schedule.cuda.row_reduction import row_reduction
 from compiler.schedule.cuda.tensor_core_matmul import tensor_core_matmul
 from compiler.schedule.cuda.transpose import transpose
 
-RULES = (attention, tensor_core_matmul, matmul, gemv, row_reduction, column_reduction, transpose, elementwise, fallback)
+RULES = (
+    attention,
+    cutlass,
+    tensor_core_matmul,
+    matmul,
+    gemv,
+    row_reduction,
+    column_reduction,
+    transpose,
+    elementwise,
+    fallback,
+)
 """The first that accepts wins."""
