@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --extra cuda pyproject.toml
 
-.PHONY: demo serve test test-models conformance lint bench bench-compile bench-models bench-service bench-sharding lock
+.PHONY: demo serve test test-models conformance lint bench bench-compile bench-gpu bench-models bench-service bench-sharding lock
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
@@ -34,6 +34,10 @@ bench: .venv/has-peers
 bench-models: .venv/has-peers .venv/has-rivals
 	$(BIN)/python -m benchmarks.race models $(ARGS)
 	$(BIN)/python -m benchmarks.model_compile
+
+# Needs an NVIDIA GPU.
+bench-gpu: .venv/has-rivals
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 bench-compile: .venv/has-base
 	$(BIN)/python -m benchmarks.compile_time $(ARGS)
