@@ -1,13 +1,16 @@
 """The engine's operations for one kernel, as they are emitted, and the rows that those name."""
 
 from array import array
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from shardforge.simulator.errors import Unsupported
 from shardforge.simulator.interface import SPECIAL_ROWS, Space
 from shardforge.simulator.layout import Symbol
 from shardforge.simulator.scalars import BITS, integer, literal
 from shardforge.simulator.scopes import Scopes
+
+Instruction: TypeAlias = tuple[int, int, int, int]
+"""An operation, a guard, the place of the first operand, and the place in the text."""
 
 
 class Parameter(NamedTuple):
@@ -30,10 +33,9 @@ class Callee(NamedTuple):
 
 class Code:
     def __init__(self, operations: dict[str, int]) -> None:
-        self._operations = operations
-        self.instructions: list[int] = []
+        self.operations = operations
+        self.instructions: list[Instruction] = []
         self.operands: list[int] = []
-        self.offsets: list[int] = []
         self.rows = len(SPECIAL_ROWS)
         self.narrowest_store = {Space.GLOBAL: 16, Space.SHARED: 16}
         self.scopes: Scopes[tuple[int, int], Symbol | Parameter | Callee] = Scopes()
@@ -54,9 +56,8 @@ class Code:
         self._temporaries_used = 0
 
     def emit(self, operation: str, *operands: int) -> None:
-        self.instructions += self._operations[operation], self.guard, len(self.operands)
+        self.instructions.append((self.operations[operation], self.guard, len(self.operands), self._offset))
         self.operands += operands
-        self.offsets.append(self._offset)
 
     def compute(self, operation: str, *sources: int) -> int:
         self.emit(operation, result := self.temporary(), *sources)
@@ -71,7 +72,7 @@ class Code:
 
     @property
     def pc(self) -> int:
-        return len(self.offsets)
+        return len(self.instructions)
 
     def allocate(self, rows: int) -> int:
         self.rows += rows

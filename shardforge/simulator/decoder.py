@@ -9,6 +9,7 @@ import re
 
 from shardforge.simulator.code import Callee, Code, Parameter
 from shardforge.simulator.errors import Unsupported
+from shardforge.simulator.flow import order_blocks
 from shardforge.simulator.instructions import decode_instruction
 from shardforge.simulator.interface import LONGEST_PROGRAM, Space
 from shardforge.simulator.layout import Frame, Statics
@@ -17,7 +18,8 @@ from shardforge.simulator.scalars import BITS
 from shardforge.simulator.syntax import NAME, Function, Source, Variable, variable
 
 _CALL = re.compile(rf"call(?:\.uni)?\s+(?:\([^)]*\)\s*,\s*)?({NAME})")
-_REGISTERS = re.compile(rf"\s*\.(\w+)\s*((?:{NAME}(?:<\d+>)?[\s,]*)++)")
+_REGISTER = rf"({NAME})(?:<(\d+)>)?"
+_REGISTERS = re.compile(rf"\s*\.(\w+)\s*({_REGISTER}(?:\s*,\s*{_REGISTER})*)\s*")
 
 
 class Decoder:
@@ -69,7 +71,7 @@ class Decoder:
         return Parameter(self.code.allocate(-(-declared.size // 4)), declared.size)
 
     def _decode(self, function: Function, parameters: tuple[Parameter, ...]) -> None:
-        code, scopes = self.code, self.code.scopes
+        code, scopes, entry = self.code, self.code.scopes, self.code.pc
         scopes.open()
         for declared, parameter in zip(function.parameters + function.results, parameters, strict=True):
             scopes.declare(declared.name, parameter)
@@ -98,6 +100,7 @@ class Decoder:
         scopes.close(code.operands)
         for reference in scopes.unresolved():
             raise self._source.error(reference.offset, f"there is no label {reference.label}")
+        order_blocks(code, entry)
 
     def _guard(self, text: str) -> int:
         return -self.code.target(text[1:], "pred") if text[0] == "!" else self.code.target(text, "pred")
@@ -118,8 +121,7 @@ class Decoder:
             raise Unsupported("unknown form of declaration")
         bits = BITS[match[1]]
         width = 2 if bits == 64 else 1
-        for item in match[2].replace(",", " ").split():
-            prefix, _, count = item.rstrip(">").partition("<")
+        for prefix, count in re.findall(_REGISTER, match[2]):
             names = [f"{prefix}{number}" for number in range(int(count))] if count else [prefix]
             start = self.code.allocate(width * len(names))
             self.code.scopes.declare_registers(

@@ -1,6 +1,7 @@
 """PTX, read once and ready to launch on any device."""
 
 import ctypes
+import itertools
 from array import array
 
 import numpy as np
@@ -20,9 +21,10 @@ class Kernel:
         self.directives = function.directives
         self.parameter_sizes = tuple(parameter.size for parameter in decoded.parameters)
         self.statics, self.shared, self.local = statics, decoded.shared, decoded.local
-        self._source, self._offsets = source, array("I", code.offsets)
 
-        instructions, operands = array("i", code.instructions), array("i", code.operands)
+        instructions = array("i", itertools.chain.from_iterable(code.instructions))
+        operands = array("i", code.operands)
+        self._source, self._offsets = source, instructions[3::4]
         constants = np.repeat(code.constant_words(), LANES)
         self._arrays = instructions, operands, constants
         program = Program(

@@ -19,8 +19,8 @@ from shardforge.simulator.interface import Plan, Report, Status
 _SOURCES = Path(__file__).with_name("engine")
 # A loop over lanes that is unrolled first is no longer vectorised.
 _FLAGS = (
-    "-std=c++20 -O2 -fno-unroll-loops -fPIC -fvisibility=hidden -nostdinc -fno-exceptions -fno-rtti -fno-stack-protector "
-    "-fwrapv -fno-strict-aliasing -ffp-contract=off -fno-math-errno"
+    "-std=c++20 -O2 -fno-unroll-loops -fPIC -fvisibility=hidden -nostdinc -fno-exceptions -fno-rtti "
+    "-fno-stack-protector -fwrapv -fno-strict-aliasing -ffp-contract=off -fno-math-errno"
 ).split()
 _X86_64_V3 = {"avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "abm"}
 _BUILDING = threading.Lock()

@@ -134,6 +134,6 @@ def split_operands(text: str) -> list[str]:
 
 def elements(operand: str) -> list[str]:
     """Of a vector in braces or a list in parentheses. Anything else is its only element."""
-    if operand[0] not in "{(":
+    if not operand.startswith(("{", "(")):
         return [operand]
     return operand[1:-1].split(",") if len(operand) > 2 else []

@@ -83,7 +83,9 @@ def ranks(x):
 def test_is_as_accurate_as_documented(name, type, dtype):
     reference, *bounds = FUNCTIONS[name]
     x, y, actual = samples(dtype, 0), samples(dtype, 1), np.empty(COUNT, dtype)
-    launch(compiled(SOURCE).kernel(f"{name}_{type}"), COUNT // 128, 128, actual, x, y)
+    counts = launch(compiled(SOURCE).kernel(f"{name}_{type}"), COUNT // 128, 128, actual, x, y)
+    # Lanes that had not come together again would store scattered elements. Only the tables of sines are scattered.
+    assert counts.uncoalesced_accesses == 0 or name in ("sin", "cos", "tan")
     with np.errstate(all="ignore"):
         expected = reference(*(each.astype(np.longdouble) for each in (x, y)[: 1 + (name in BINARY)])).astype(dtype)
     np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))

@@ -19,7 +19,7 @@ inline AsyncCopy &new_copy(Warp &warp) {
   return warp.copies[warp.copy_count++];
 }
 
-// Operands: the shared address, the size, the global address, and the row of how many bytes to read. The rest are zeros.
+// Operands: the shared address, the size, the global address, and the row of how many bytes are not zero fill.
 inline void copy_async(Warp &warp, Operands operands, Mask lanes) {
   u32 size = operands[2];
   const Row &lengths = warp[operands[5]];

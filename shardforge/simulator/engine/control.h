@@ -56,11 +56,17 @@ inline void warp_barrier(Warp &warp, Operands operands, Mask lanes) {
 
 inline void define_control() {
   define_operation("bra", [](Warp &warp, Operands operands, Mask lanes) { jump(warp, operands[0], lanes); });
-  define_operation("bra.indirect", [](Warp &warp, Operands operands, Mask lanes) {
+  define_operation("call", [](Warp &warp, Operands operands, Mask lanes) {
+    for (u32 lane : each(lanes)) warp.registers[operands[1]][lane] = warp.pc;
+    jump(warp, operands[0], lanes);
+  });
+  define_operation("return", [](Warp &warp, Operands operands, Mask lanes) {
     warp[operands[0]].group(lanes, [&](u32 target, Mask alike) { jump(warp, target, alike); });
   });
   define_operation("exit", exit_lanes);
-  define_operation("trap", [](Warp &warp, Operands, Mask lanes) { fail(TRAP, {warp, first(lanes)}, "the kernel trapped"); });
+  define_operation("trap", [](Warp &warp, Operands, Mask lanes) {
+    fail(TRAP, {warp, first(lanes)}, "the kernel trapped");
+  });
   define_operation("converge", converge);
   define_operation("bar.warp", warp_barrier);
   define_operation("bar", [](Warp &warp, Operands, Mask lanes) { suspend(warp, lanes, warp.at_barrier, warp.pc); });

@@ -68,13 +68,15 @@ template <class T> void define_integer_conversions() {
   }
 }
 
+template <class... T> void define_for_each_integer() { (define_integer_conversions<T>(), ...); }
+
 template <class Half, class Float> void define_half_conversions() {
   define_conversion<Float, Half>([](u16 a) -> Float { return Half::widen(a); });
   define_conversion<Half, Float>([](Float a) { return Half::narrow(a); });
 }
 
 inline void define_conversions() {
-  []<class... T>(T...) { (define_integer_conversions<T>(), ...); }(u8(), s8(), u16(), s16(), u32(), s32(), u64(), s64());
+  define_for_each_integer<u8, s8, u16, s16, u32, s32, u64, s64>();
   define_half_conversions<Float16, f32>();
   define_half_conversions<Float16, f64>();
   define_half_conversions<BFloat16, f32>();

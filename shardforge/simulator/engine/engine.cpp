@@ -27,7 +27,10 @@ static void set_special_rows(Warp &warp, const Plan &plan) {
     for (u32 axis = 0, rest = warp.thread(lane); axis < 3; rest /= plan.block[axis++])
       rows[TID + axis][lane] = rest % plan.block[axis];
   }
-  for (u32 axis = 0; axis < 3; axis++) rows[NTID + axis].fill(plan.block[axis]), rows[NCTAID + axis].fill(plan.grid[axis]);
+  for (u32 axis = 0; axis < 3; axis++) {
+    rows[NTID + axis].fill(plan.block[axis]);
+    rows[NCTAID + axis].fill(plan.grid[axis]);
+  }
   rows[WARPID].fill(warp.index);
   rows[DYNAMIC_SHARED].fill(plan.dynamic_shared_size);
   for (u32 word = 0; word < plan.argument_count; word++) rows[SPECIAL_ROWS + word].fill(plan.arguments[word]);

@@ -58,8 +58,11 @@ inline void watch_global(const Access &access, Mask harmless) {
   u64 page_number = ~u64(0);
   for (u32 lane : each(access.lanes)) {
     u64 start = access.addresses[lane], end = start + access.size;
-    if (stores) launch.written_start = min(launch.written_start, start), launch.written_end = max(launch.written_end, end);
-    else if (end <= launch.written_start || start >= launch.written_end) continue;
+    if (stores) {
+      launch.written_start = min(launch.written_start, start);
+      launch.written_end = max(launch.written_end, end);
+    }
+    if (end <= launch.written_start || start >= launch.written_end) continue;
     for (u64 index = start >> grain; index <= (end - 1) >> grain; index++) {
       if (index / PAGE_CELLS != page_number) page = global_page(launch, page_number = index / PAGE_CELLS, stores);
       if (!page) break;

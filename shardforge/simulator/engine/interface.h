@@ -9,6 +9,7 @@ struct Instruction {
   u32 operation;
   s32 guard;  // the row of a predicate, negative to invert it, or 0 for none
   u32 first_operand;
+  u32 place;  // in the PTX text
 };
 
 // The first rows of every warp. The kernel's arguments follow them.

@@ -69,7 +69,10 @@ inline bool pass_barrier(Launch &launch) {
   for (Warp *warp = warps; warp < end; warp++)
     if (Mask absent = warp->threads & ~(warp->at_barrier & warp->resume.equal_to(site.pc + 1)))
       never_arrives(site, *warp, first(absent));
-  for (Warp *warp = warps; warp < end; warp++) warp->active = warp->threads, warp->at_barrier = 0, warp->pc = site.pc + 1;
+  for (Warp *warp = warps; warp < end; warp++) {
+    warp->active = warp->threads, warp->at_barrier = 0;
+    warp->pc = site.pc + 1;
+  }
   launch.barrier = tick(*waiting);
   launch.total = launch.tally, launch.tally = 0;
   return true;
@@ -77,13 +80,13 @@ inline bool pass_barrier(Launch &launch) {
 
 inline void start_block(Launch &launch) {
   const Program &program = *launch.plan.program;
+  launch.block_start = tick(*launch.warps);
+  launch.barrier = tick(*launch.warps);
   for (Warp *warp = launch.warps; warp < launch.warps + launch.warp_count; warp++) {
     for (u32 axis = 0; axis < 3; axis++) warp->registers[CTAID + axis].fill(launch.block[axis]);
     warp->active = warp->threads, warp->pc = program.entry;
   }
   __builtin_memset(launch.local, JUNK, u64(launch.warp_count) * LANES * program.local_size);
-  launch.block_start = tick(*launch.warps);
-  launch.barrier = tick(*launch.warps);
 }
 
 inline bool next_block(Launch &launch) {

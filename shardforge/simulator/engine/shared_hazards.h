@@ -26,8 +26,9 @@ struct SharedCells {
 };
 
 [[noreturn, gnu::cold]] inline void shared_race(const Access &access, u32 lane, u32 rival, u32 pc, const char *deed) {
+  const char *remedy = rival / LANES == access.warp.index ? "__syncwarp or __syncthreads" : "__syncthreads";
   fail(RACE, access.site(lane, pc), "this %s of shared memory races with the %s by thread %u: no %s lies between them",
-       access.verb(), deed, rival, rival / LANES == access.warp.index ? "__syncwarp or __syncthreads" : "__syncthreads");
+       access.verb(), deed, rival, remedy);
 }
 
 // `actors` all access the bytes that `lane` addresses.

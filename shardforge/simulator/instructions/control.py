@@ -21,22 +21,21 @@ def branch(code: Code, operands: Operands, name: str) -> None:
 def leave(code: Code, operands: Operands, name: str) -> None:
     exactly(0, operands)
     if name == "ret" and code.return_row is not None:
-        code.emit("bra.indirect", code.return_row)
+        code.emit("return", code.return_row)
     else:
         code.emit("trap" if name == "trap" else "exit")
 
 
 @rule("call", _UNIFORM)
 def call(code: Code, operands: Operands, name: str) -> None:
-    if operands and operands[0][0] != "(":
+    if operands and not operands[0].startswith("("):
         operands = ["()", *operands]
     results, function, arguments = exactly(3, [*operands, "()"] if len(operands) == 2 else operands)
     if not isinstance(callee := code.scopes.names.get(function), Callee):
         raise Unsupported(f"{function} is not a function that this module defines")
     for ours, theirs in _matching_rows(code, arguments, callee.parameters):
         code.move(theirs, ours)
-    code.move(callee.return_row, code.constant(code.pc + 2))
-    code.emit("bra", callee.entry)
+    code.emit("call", callee.entry, callee.return_row)
     for ours, theirs in _matching_rows(code, results, callee.results):
         code.move(ours, theirs)
 

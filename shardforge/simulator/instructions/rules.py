@@ -45,7 +45,7 @@ def _rule_for(mnemonic: str) -> tuple[Rule, tuple[str, ...]]:
 
 def exactly(count: int, operands: Operands) -> Operands:
     if len(operands) != count:
-        raise Unsupported(f"there are {len(operands)} operands where the simulator knows {count}")
+        raise Unsupported(f"the count of operands is {len(operands)}, where the simulator knows {count}")
     return operands
 
 

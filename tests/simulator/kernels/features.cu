@@ -115,4 +115,6 @@ KERNEL variables(double *out) { *out = *second * scale + table[3]++; }
 
 KERNEL gather_row(float *out, const float *rows, long row) { out[T] = rows[row * 32 + T]; }
 
-KERNEL scalars(long *out, signed char a, unsigned short b, int c, long d) { out[0] = a, out[1] = b, out[2] = c, out[3] = d; }
+KERNEL scalars(long *out, signed char a, unsigned short b, int c, long d) {
+  out[0] = a, out[1] = b, out[2] = c, out[3] = d;
+}
