@@ -51,7 +51,8 @@ def parse(source: Source, meshes: Sequence[Mesh], options: CompileOptions) -> Mo
     whole = tracer.builder.finish(find(tuple(port.buffer for port in params), Symbol), params, result)
     by_node = {name: values for name, values in reader.by_node.items() if name not in whole.namesakes}
     whole = dataclasses.replace(whole, namesakes={**whole.namesakes, **by_node})
-    return Module(tuple(tracer.measurer.functions(whole)), tuple(meshes))
+    warnings = tuple(each.diagnostic("warning") for each in tracer.warnings.values())
+    return Module(tuple(tracer.measurer.functions(whole)), tuple(meshes), warnings)
 
 
 def _results(

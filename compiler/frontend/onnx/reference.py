@@ -19,16 +19,7 @@ _INTRODUCTION = f"""\
 # ONNX ops
 
 The ops of opsets {OLDEST_OPSET} to {NEWEST_OPSET} that [a model](onnx.md) may use.
-`{COMMAND}` writes this page from the compiler's tables, and a test fails when it is stale.
-
-## Conformance
-
-Of the 2,228 node tests of `onnx` 1.24, 1,932 (86.7%) pass, and the other 296 are refused with an error. None gives a
-wrong result. `make conformance` runs them all, and `make test` a sample. Each model is compiled as it is, for
-x86-64-v3, with its shape-like inputs left to run time. ONNX's own comparison judges it, at the test's own tolerance.
-
-Most of those refused have inputs or outputs that are not tensors of a supported dtype: floats of 8 bits or fewer,
-integers of 4 bits or fewer, strings, sequences and optionals."""
+`{COMMAND}` writes this page from the compiler's tables, and a test fails when it is stale."""
 
 
 def page() -> str:

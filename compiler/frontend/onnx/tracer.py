@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx import TensorProto
 
-from compiler.errors import Location
+from compiler.errors import Location, UserError
 from compiler.frontend.builder import FunctionBuilder, check_shape
 from compiler.frontend.onnx.dtypes import FOUR_BIT, dtype_of
 from compiler.frontend.onnx.file import ModelFile
@@ -38,6 +38,8 @@ class Tracer:
         """The weights that were unpacked to bytes, with the types that the model gives them."""
         self.sources: dict[Buffer, Source] = {}
         self.random_streams = itertools.count()
+        self.warnings: dict[str, UserError] = {}
+        """By message, each at the first node that it concerns."""
 
     def define(
         self, op: str, traced: Sequence[Tensor], attributes: Mapping[str, object], location: Location

@@ -38,6 +38,7 @@ def _dropout(
 
 
 def _normal(node: Node, shape: Shape, dtype: DType, mean: float, scale: float, seed: float | None) -> Tensor:
+    node.warn("every call draws the same numbers", "for fresh ones, export the model with the noise as an input")
     source = next(node.tracer.random_streams) if seed is None else seed.hex()
     key = int.from_bytes(hashlib.sha256(str(source).encode()).digest()[:8], "little")
     drawn = astype(pointwise(lambda value: value * scale + mean, standard_normal(shape, key)), dtype)

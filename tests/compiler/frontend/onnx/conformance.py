@@ -2,11 +2,13 @@
 
 A case passes by ONNX's own comparison, at the case's own tolerance. Otherwise it must be refused: with a diagnostic as
 it is compiled, or with an error that names its node as it is called. Anything else is a fault.
+A full run also fails if the docs state other figures than it finds.
 """
 
 import sys
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
@@ -17,6 +19,7 @@ import shardforge
 from tests.compiler.frontend.onnx.models import compiled
 
 LEAST_SHARE = 0.8
+ROOT = Path(__file__).parents[4]
 
 
 def node_cases():
@@ -47,6 +50,17 @@ def _array(value):
     return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
 
 
+def stale_claims(passed, total):
+    """The pages that do not state these figures, each with what it should say."""
+    share = f"{passed / total:.1%}"
+    claims = [
+        ("README.md", f"{share} of ONNX's own node tests pass"),
+        ("docs/onnx.md", f"Of the {total:,} node tests"),
+        ("docs/onnx.md", f"{passed:,} ({share}) pass, and the other {total - passed:,} are refused"),
+    ]
+    return [(page, claim) for page, claim in claims if claim not in " ".join((ROOT / page).read_text("utf-8").split())]
+
+
 def main(words):
     cases = [case for case in node_cases() if not words or any(word in case.name for word in words)]
     counts = Counter()
@@ -61,7 +75,11 @@ def main(words):
     passed, refused, failed = counts["passed"], counts["refused"], counts["FAILED"]
     share = passed / max(len(cases), 1)
     print(f"{passed} of {len(cases)} passed ({share:.1%}), {refused} refused, {failed} failed")
-    return bool(failed) or (not words and share < LEAST_SHARE)
+    if words:
+        return bool(failed)
+    for page, claim in (stale := stale_claims(passed, len(cases))):
+        print(f"{page} should say: {claim}")
+    return bool(failed or stale) or share < LEAST_SHARE
 
 
 if __name__ == "__main__":

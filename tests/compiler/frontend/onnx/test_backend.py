@@ -1,11 +1,12 @@
 """A sample of ONNX's own node tests. `make conformance` runs them all."""
 
 import dataclasses
+import re
 import zlib
 
 import pytest
 
-from tests.compiler.frontend.onnx.conformance import LEAST_SHARE, node_cases, refusal_of
+from tests.compiler.frontend.onnx.conformance import LEAST_SHARE, ROOT, node_cases, refusal_of, stale_claims
 
 ONE_IN = 12
 
@@ -24,6 +25,13 @@ def test_most_of_a_sample_passes_and_the_rest_is_refused(cases):
             refused[case.name] = refusal
     assert len(sample) > 150
     assert 1 - len(refused) / len(sample) >= LEAST_SHARE, refused
+
+
+def test_the_docs_agree_on_their_figures_and_no_others_would_do(cases):
+    stated = re.search(r"([\d,]+) \([\d.]+%\) pass", (ROOT / "docs/onnx.md").read_text("utf-8"))
+    passed = int(stated[1].replace(",", ""))
+    assert stale_claims(passed, len(cases)) == []
+    assert [page for page, _ in stale_claims(passed - 10, len(cases))] == ["README.md", "docs/onnx.md"]
 
 
 def test_a_wrong_result_is_not_taken_for_a_refusal(cases):

@@ -105,6 +105,17 @@ def test_the_running_log_of_sums_stays_finite():
     assert_close(run("LogCumSumExp", x, opset=29), np.logaddexp.accumulate(x))
 
 
+def test_noise_that_repeats_is_warned_of_once():
+    text = """(float[n] x) => (float y) {
+        [first] a = RandomNormalLike(x)
+        [second] b = RandomNormalLike(x)
+        y = Add(a, b)
+    }"""
+    (warning,) = compiled(model(text)).artifact.info.warnings
+    assert (warning.severity, warning.node) == ("warning", "first")
+    assert warning.message == "RandomNormalLike: every call draws the same numbers"
+
+
 def test_noise_is_normal_and_differs_by_node_and_not_by_call():
     text = """(float[n, m] x) => (float a, float b, float c, float d) {
         a = RandomNormalLike<mean = 3.0, scale = 2.0>(x)
