@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from api_schemas.cuda_plan import Kernel
@@ -60,6 +61,12 @@ class Message(NamedTuple):
     size: int
 
 
+class Location(NamedTuple):
+    ordinal: int
+    address_space: Hashable
+    """None if every context on the GPU can use the memory."""
+
+
 class Graph(Protocol):
     """Some launches, recorded to be started as one."""
 
@@ -76,6 +83,14 @@ class Device(ABC):
     stream: int
     address_space: Hashable
     """Devices for which it is equal can use each other's memory."""
+
+    def current(self) -> AbstractContextManager[None]:
+        """In the block, other libraries find the device's context to be the current one."""
+        return nullcontext()
+
+    def locate(self, address: int) -> Location | None:
+        """Where another library's memory is, if it is on any GPU."""
+        return None
 
     @abstractmethod
     def load(self, image: bytes, kernel: Kernel) -> object:
@@ -134,8 +149,6 @@ class Links(Protocol):
 
 
 class Driver(ABC):
-    is_simulated = False
-
     @abstractmethod
     def count(self) -> int:
         """How many GPUs there are."""
@@ -146,10 +159,6 @@ class Driver(ABC):
     @abstractmethod
     def open(self, ordinal: int, stream: object) -> Device:
         """`stream` is the caller's, or None."""
-
-    @abstractmethod
-    def locate(self, address: int) -> int | None:
-        """The ordinal of the GPU whose memory that is, if it is any's."""
 
     @abstractmethod
     def connect(self, devices: Sequence[Any]) -> Links: ...

@@ -21,7 +21,7 @@ _REMEMBERED_SIZES = 64
 class CudaEntry(Entry):
     def __init__(self, session: Session, name: str, info: FunctionInfo) -> None:
         super().__init__(name, info, session, DeviceMemory(session, len(info.devices)))
-        self.is_simulated = session.driver.is_simulated
+        self.is_simulated = session.gpus[0].device.is_simulated
         self._session, self._gpus = session, session.gpus[: self.ranks.count]
         self._local_caches = session.plan.functions[name].local_caches
         self._areas = {slot: ("slot", number) for number, slot in enumerate(self._slots)}

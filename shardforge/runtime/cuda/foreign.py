@@ -9,11 +9,11 @@ from api_schemas.manifest import ValueInfo
 from shardforge.runtime.arrays import numpy_dtype
 from shardforge.runtime.cuda import dlpack
 from shardforge.runtime.cuda.arrays import DeviceArray, View, dense_strides
-from shardforge.runtime.cuda.driver import LEGACY_STREAM, Device, Driver
+from shardforge.runtime.cuda.driver import LEGACY_STREAM, Device
 from shardforge.runtime.cuda.pool import Block
 
 
-def borrow(param: ValueInfo, value: Any, driver: Driver, devices: Sequence[Device]) -> View | None:
+def borrow(param: ValueInfo, value: Any, devices: Sequence[Device]) -> View | None:
     """The value as one of the devices sees it, or None if it does not claim to be on a GPU."""
     if isinstance(value, DeviceArray):
         return _own(param, value.view, devices)
@@ -21,11 +21,11 @@ def borrow(param: ValueInfo, value: Any, driver: Driver, devices: Sequence[Devic
     has_dlpack = kind in (dlpack.CUDA, dlpack.CUDA_MANAGED)
     if not has_dlpack and (interface := getattr(value, "__cuda_array_interface__", None)) is None:
         return None
-    if driver.is_simulated:
+    if devices[0].is_simulated:
         raise TypeError(f"{param.name} is on a real GPU, which the simulator cannot read; pass a NumPy array")
     if has_dlpack:
         return _by_dlpack(param, value, _device(param, ordinal, devices))
-    return _by_interface(param, value, interface, driver, devices)
+    return _by_interface(param, value, interface, devices)
 
 
 def _own(param: ValueInfo, view: View, devices: Sequence[Device]) -> View:
@@ -42,13 +42,26 @@ def _device(param: ValueInfo, ordinal: int, devices: Sequence[Device]) -> Device
     for device in devices:
         if device.ordinal == ordinal:
             return device
-    raise ValueError(f"{param.name} is on GPU {ordinal}, but the function runs on {[each.ordinal for each in devices]}")
+    raise ValueError(f"{param.name} is on GPU {ordinal}, but the program runs on {[each.ordinal for each in devices]}")
+
+
+def _holder(param: ValueInfo, address: int, devices: Sequence[Device]) -> Device:
+    if (location := devices[0].locate(address)) is None:
+        raise ValueError(f"{param.name} has a __cuda_array_interface__, but its address is in no GPU's memory")
+    device = _device(param, location.ordinal, devices)
+    if location.address_space not in (None, device.address_space):
+        raise ValueError(
+            f"{param.name} is in another CUDA context than the program; "
+            'for a context of PyCUDA, load with driver="pycuda" while that is current'
+        )
+    return device
 
 
 def _by_dlpack(param: ValueInfo, value: Any, device: Device) -> View:
     try:
         # The producer makes that stream wait for the elements.
-        tensor = dlpack.tensor_in(capsule := value.__dlpack__(stream=device.stream))
+        with device.current():
+            tensor = dlpack.tensor_in(capsule := value.__dlpack__(stream=device.stream or LEGACY_STREAM))
         dtype = tensor.dtype()
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(f"{param.name} must be a {param.dtype} array, but DLPack says: {error}") from None
@@ -58,16 +71,14 @@ def _by_dlpack(param: ValueInfo, value: Any, device: Device) -> View:
     return View(device, tensor.data + tensor.byte_offset, shape, dtype, strides, capsule)
 
 
-def _by_interface(param: ValueInfo, value: object, interface: Any, driver: Driver, devices: Sequence[Device]) -> View:
+def _by_interface(param: ValueInfo, value: object, interface: Any, devices: Sequence[Device]) -> View:
     if interface.get("mask") is not None:
         raise TypeError(f"{param.name} must be an array without a mask")
     shape, address = tuple(map(int, interface["shape"])), int(interface["data"][0] or 0)
     dtype = np.dtype(interface["typestr"])
     if param.dtype == "bfloat16" and dtype == "V2":  # the protocol has no name for it
         dtype = numpy_dtype("bfloat16")
-    if (ordinal := devices[0].ordinal if 0 in shape else driver.locate(address)) is None:
-        raise ValueError(f"{param.name} has a __cuda_array_interface__, but its address is in no GPU's memory")
-    device = _device(param, ordinal, devices)
+    device = devices[0] if 0 in shape else _holder(param, address, devices)
     # Producers that name no stream mostly work in the default one.
     device.wait_for(interface.get("stream") or LEGACY_STREAM)
     strides = tuple(map(int, interface.get("strides") or dense_strides(shape, dtype.itemsize)))

@@ -23,11 +23,11 @@ class DeviceMemory(Memory):
 
     def __init__(self, session: Session, ranks: int) -> None:
         super().__init__(session, range(ranks))
-        self._session, self._gpus = session, session.gpus[:ranks]
+        self._session, self._gpus = session, session.gpus
         self._devices = [gpu.device for gpu in self._gpus]
 
     def accept(self, param: ValueInfo, value: object) -> Tensor:
-        if isinstance(value, np.ndarray) or not (view := borrow(param, value, self._session.driver, self._devices)):
+        if isinstance(value, np.ndarray) or not (view := borrow(param, value, self._devices)):
             return super().accept(param, value)
         self._session.borrowed.append(view)
         return view

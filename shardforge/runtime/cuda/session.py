@@ -14,6 +14,7 @@ from shardforge.artifact import Artifact, ArtifactError
 from shardforge.runtime.arrays import Array
 from shardforge.runtime.cuda.driver import Driver, Links
 from shardforge.runtime.cuda.gpu import Gpu
+from shardforge.runtime.cuda.hardware import start_driver, unavailable
 from shardforge.runtime.transport import Shape, Transport
 
 
@@ -22,12 +23,12 @@ class Session(Transport):
 
     def __init__(self, artifact: Artifact, driver: str, devices: Sequence[int] | None, stream: object) -> None:
         self.artifact, self.plan = artifact, _read_plan(artifact)
-        self.driver = _open_driver(driver)
+        self._driver = _open_driver(driver)
         ranks = max((len(function.devices) for function in artifact.info.functions.values()), default=1)
-        ordinals = self.driver.default_ordinals(ranks) if devices is None else _ordinals(devices, self.driver.count())
+        ordinals = self._driver.default_ordinals(ranks) if devices is None else _ordinals(devices, self._driver.count())
         streams = _streams(stream, len(ordinals))
         self.gpus = [
-            Gpu(self.driver.open(ordinal, own), artifact, self.plan)
+            Gpu(self._driver.open(ordinal, own), artifact, self.plan)
             for ordinal, own in zip(ordinals[:ranks], streams, strict=False)
         ]
         self.borrowed: list[object] = []
@@ -47,7 +48,7 @@ class Session(Transport):
     def links(self, count: int) -> Links:
         """Between the first `count` ranks."""
         if count not in self._links:
-            self._links[count] = self.driver.connect([gpu.device for gpu in self.gpus[:count]])
+            self._links[count] = self._driver.connect([gpu.device for gpu in self.gpus[:count]])
         return self._links[count]
 
     @contextlib.contextmanager
@@ -86,7 +87,19 @@ def _open_driver(name: str) -> Driver:
         from shardforge.runtime.cuda.simulated import Simulator
 
         return Simulator()
-    raise ValueError(f'driver must be "cuda", "pycuda" or "simulator", not {name!r}')
+    if name not in ("cuda", "pycuda"):
+        raise ValueError(f'driver must be "cuda", "pycuda" or "simulator", not {name!r}')
+    start_driver()
+    try:
+        if name == "pycuda":
+            from shardforge.runtime.cuda.pycuda import PyCuda
+
+            return PyCuda()
+        from shardforge.runtime.cuda.bindings import Bindings
+
+        return Bindings()
+    except ImportError as error:
+        raise unavailable(f"the driver {name} needs its extra: pip install 'shardforge[{name}]' ({error})") from error
 
 
 def _ordinals(devices: Sequence[int], available: int) -> list[int]:

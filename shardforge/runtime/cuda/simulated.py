@@ -89,8 +89,6 @@ _DEVICES: dict[int, SimulatedDevice] = {}
 
 
 class Simulator(Driver):
-    is_simulated = True
-
     def count(self) -> int:
         return MAX_DEVICES
 
@@ -98,9 +96,6 @@ class Simulator(Driver):
         if stream is not None:
             raise ValueError("the simulator has no streams")
         return _DEVICES.setdefault(ordinal, SimulatedDevice(ordinal))
-
-    def locate(self, address: int) -> None:
-        return None
 
     def connect(self, devices: Sequence[SimulatedDevice]) -> _Copies:
         return _Copies(devices)

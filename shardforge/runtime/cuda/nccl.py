@@ -1,0 +1,65 @@
+"""NCCL, which carries the messages between GPUs. Its own reductions are not used, as their order is not fixed."""
+
+import ctypes
+import functools
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from shardforge.runtime.cuda.driver import Device, DriverError, Message
+
+_NAME = "libnccl.so.2"
+_UINT8 = 1
+
+_LOCK = threading.Lock()
+"""Groups must reach all GPUs in one order, whichever programs they are from."""
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """The one that is loaded already or is the system's, or else that of NVIDIA's wheel."""
+    for place in (_NAME, *(Path(folder, "nvidia", "nccl", "lib", _NAME) for folder in sys.path if folder)):
+        with suppress(OSError):
+            library = ctypes.CDLL(str(place))
+            pointer, number = ctypes.c_void_p, ctypes.c_int
+            library.ncclGetErrorString.restype = ctypes.c_char_p
+            for function in (library.ncclSend, library.ncclRecv):
+                function.argtypes = pointer, ctypes.c_size_t, number, number, pointer, pointer
+            return library
+    raise DriverError(f"a mesh of GPUs needs NCCL, and {_NAME} is not found: pip install nvidia-nccl-cu13")
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(_library(), name)(*arguments):
+        reason = _library().ncclGetErrorString(status).decode()
+        raise DriverError(f"{name} failed: {reason}. NCCL_DEBUG=WARN makes NCCL say more")
+
+
+@functools.cache
+def _communicators(ordinals: tuple[int, ...]) -> Sequence[int]:
+    """They take seconds to make, so they are shared, and last as long as the process."""
+    handles = (ctypes.c_void_p * len(ordinals))()
+    _call("ncclCommInitAll", handles, len(ordinals), (ctypes.c_int * len(ordinals))(*ordinals))
+    return list(handles)
+
+
+class Communicators:
+    """NCCL changes the thread's current context, so it is called with one pushed, which is then popped."""
+
+    def __init__(self, devices: Sequence[Device]) -> None:
+        self._devices = devices
+        with _LOCK, devices[0].current():
+            handles = _communicators(tuple(device.ordinal for device in devices))
+        self._ends = [(handle, device.stream) for handle, device in zip(handles, devices, strict=True)]
+
+    def exchange(self, messages: Sequence[Message]) -> None:
+        with _LOCK, self._devices[0].current():
+            _call("ncclGroupStart")
+            try:
+                for sender, source, receiver, target, size in messages:
+                    _call("ncclSend", source, size, _UINT8, receiver, *self._ends[sender])
+                    _call("ncclRecv", target, size, _UINT8, sender, *self._ends[receiver])
+            finally:
+                _call("ncclGroupEnd")
