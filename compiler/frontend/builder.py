@@ -34,6 +34,7 @@ class FunctionBuilder:
         self.location = location
         self._numbers = itertools.count()
         self._operations: list[Operation] = []
+        self._outermost = self._operations
         self._depth = 0
         self._constants: dict[Buffer, NDArray[Any]] = {}
         self._buffers_of_arrays: dict[int, Buffer] = {}
@@ -117,6 +118,16 @@ class FunctionBuilder:
             yield self._operations
         finally:
             self._operations, self._depth = outer, self._depth - 1
+
+    @contextmanager
+    def unconditional(self) -> Iterator[None]:
+        """The ops that the block adds go ahead of every branch that is being built."""
+        inner = self._operations, self._depth
+        self._operations, self._depth = self._outermost, 0
+        try:
+            yield
+        finally:
+            self._operations, self._depth = inner
 
     def branch(
         self, condition: Expr, regions: tuple[Region, ...], results: tuple[Buffer, ...], location: Location | None

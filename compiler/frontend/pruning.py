@@ -4,13 +4,18 @@ import dataclasses
 from collections.abc import Sequence
 
 from compiler.ir.graph import Function, Operation, Region
+from compiler.ir.index import Symbol
+from compiler.ir.node import find
 from compiler.ir.scalar import Buffer
 
 
-def prune(function: Function, keeps_checks: bool = True) -> Function:
-    """A dropped operation leaves its checks of sizes behind, if `keeps_checks`: a folded size may rest on them."""
+def prune(function: Function) -> Function:
+    """A dropped operation leaves its checks of sizes behind, since a folded size may rest on them.
+
+    A check of a symbol that the function is not given is dropped too.
+    """
     live = set(function.result.buffers)
-    operations = _needed(function.operations, live, keeps_checks)
+    operations = _needed(function.operations, live, frozenset(function.symbols))
     live.update(buffer for port in function.params for buffer in port.buffers)
     namesakes = {name: tuple(filter(live.__contains__, values)) for name, values in function.namesakes.items()}
     return dataclasses.replace(
@@ -21,14 +26,14 @@ def prune(function: Function, keeps_checks: bool = True) -> Function:
     )
 
 
-def _needed(operations: Sequence[Operation], live: set[Buffer], keeps_checks: bool) -> tuple[Operation, ...]:
+def _needed(operations: Sequence[Operation], live: set[Buffer], symbols: frozenset[Symbol]) -> tuple[Operation, ...]:
     """Adds what they read and write to `live`."""
     kept = []
     for operation in reversed(operations):
         if not live.isdisjoint(operation.results):
             live.update(operation.operands, operation.results, *(region.results for region in operation.regions))
-            regions = (Region(_needed(each.operations, live, True), each.results) for each in operation.regions)
+            regions = (Region(_needed(each.operations, live, symbols), each.results) for each in operation.regions)
             kept.append(dataclasses.replace(operation, regions=tuple(regions)))
-        elif keeps_checks and (checks := tuple(step for step in operation.body if step.has_effect)):
+        elif checks := tuple(step for step in operation.body if step.has_effect and symbols >= set(find(step, Symbol))):
             kept.append(Operation(operation.op, {}, (), (), checks, operation.location))
     return tuple(reversed(kept))

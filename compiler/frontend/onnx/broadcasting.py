@@ -54,7 +54,12 @@ def stretching(shape: Shape, target: Shape) -> tuple[list[Index], list[Check]]:
             may_stretch = size != full and not isinstance(size, int) and _is_free(size) and _is_free(full)
             step = minimum(1, size - 1) if may_stretch else 1
         steps.append(step)
-        checks += require(same(size, full) if step == 1 else same(size, full) | same(size, 1), message, hint)
+        if step != 1:
+            checks += require(same(size, full) | same(size, 1), message, hint)
+        elif _is_free(size) and _is_free(full):
+            checks += require(same(size, full), message, hint)
+        else:
+            checks += require(same(size, full), f"{message}: a computed size must equal the one that it meets", hint)
     return steps, checks
 
 

@@ -5,7 +5,8 @@ Only what NumPy and the generated code both compute exactly is folded.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Extremum, Index, Symbolic, interval, maximum, minimum, nonnegative, terms
-from compiler.ir.node import Node, rewrite, substitute, walk
+from compiler.ir.node import Node, free_variables, rewrite, substitute, walk
 from compiler.ir.reductions import Reduced, Reduction
 from compiler.ir.scalar import (
     FALSE,
@@ -32,6 +33,7 @@ from compiler.ir.scalar import (
 )
 from compiler.ir.shapes import MAX_RANK, Shape, extents
 from compiler.ir.stages import Stage, Step
+from compiler.ops.tensor import Check, require
 
 MOST_ELEMENTS = 2 * MAX_RANK
 """Enough for the widths of any padding."""
@@ -89,7 +91,9 @@ class Folder:
         self._partly_known: set[Buffer] = set()
         self._dimensions: dict[Symbolic, None] = {}
 
-    def learn(self, steps: Iterable[Step]) -> None:
+    def learn(self, steps: Iterable[Step]) -> list[Check]:
+        """Gives what must hold for the elements to be as they were worked out."""
+        checks: list[Check] = []
         for stage in steps:
             if not isinstance(stage, Stage) or not self._is_promising(stage):
                 continue
@@ -99,10 +103,21 @@ class Folder:
                     if is_known(value):
                         self._elements[output[indices]] = value
                         self._partly_known.add(output)
+                        checks += _stays_in_range(value)
+        return checks
 
     def learn_shape(self, shape: Shape) -> None:
         """A tensor has that shape, so none of its sizes is negative, even where their formulas could be."""
         self._dimensions.update((size, None) for size in shape if isinstance(size, Symbolic) and not nonnegative(size))
+
+    @contextmanager
+    def branch(self) -> Iterator[None]:
+        """A tensor in an arm that is not taken need not have a valid shape, so it proves nothing beyond the arm."""
+        outer = dict(self._dimensions)
+        try:
+            yield
+        finally:
+            self._dimensions = outer
 
     def _is_promising(self, stage: Stage) -> bool:
         known = [each in self._partly_known or self._array_of(each) is not None for each in stage.inputs]
@@ -178,12 +193,23 @@ class Folder:
         return FALSE if self.is_nonnegative(left - right - 1) else at_most(left, right)
 
     def is_nonnegative(self, index: Index) -> bool:
-        return nonnegative(index) or any(nonnegative(index - size) for size in self._dimensions)
+        # A size with other symbols is no proof: they may be measured, and the size checked, after the index is used.
+        return nonnegative(index) or any(
+            nonnegative(index - size) and free_variables(size) <= free_variables(index) for size in self._dimensions
+        )
 
 
 def is_known(value: Expr) -> bool:
     """Whether the value is a short formula that reads no tensor."""
     return value.depth <= _DEEPEST and not any(isinstance(each, Load | Reduced | Checked) for each in walk(value))
+
+
+def _stays_in_range(value: Expr) -> Sequence[Check]:
+    """An int32 that is made of sizes is taken for an index, which does not wrap."""
+    if value.dtype is not DType.INT32 or (size := as_size(value)) is None:
+        return ()
+    fits = at_most(-(2**31), size) & at_most(size, 2**31 - 1)
+    return require(fits, f"the size {size} does not fit in int32")
 
 
 def _all_of(found: list[Any]) -> list[Any] | None:

@@ -236,7 +236,7 @@ class GraphReader:
             return self.read(graphs[0 if known.value else 1], scope.inner())
         arms = []
         for graph in graphs:
-            with self._tracer.builder.region() as operations:
+            with self._tracer.builder.region() as operations, self._tracer.folder.branch():
                 results = self.read(graph, scope.inner())
             arms.append(Arm(operations, [each for each in results if each is not FAULTY]))
         return join_arms(node, condition, *arms) if all(len(arm.results) == len(proto.output) for arm in arms) else ()

@@ -9,15 +9,17 @@ from collections.abc import Callable, Iterator
 
 from compiler.errors import Location, UserError
 from compiler.frontend.builder import FunctionBuilder
+from compiler.frontend.onnx.folding import is_known
 from compiler.frontend.pruning import prune
 from compiler.ir.dtypes import DType
 from compiler.ir.graph import Function, Operation, Port
 from compiler.ir.index import Symbol
 from compiler.ir.node import free_variables
-from compiler.ir.scalar import Buffer, Expr, cast, checked
-from compiler.ops.tensor import compute
+from compiler.ir.scalar import Buffer, Expr, cast, checked, select
+from compiler.ops.tensor import compute, require
 
 LARGEST_SIZE = 2**56
+_OUT_OF_RANGE = "a size is negative, or too large"
 
 
 class Measurer:
@@ -30,13 +32,23 @@ class Measurer:
         """The symbol for an integer that must not be negative."""
         if value not in self._symbols:
             if self._builder.is_conditional:
-                hint = "compute it ahead of the If, or pin the shapes that it depends on with --shape"
-                raise UserError("a size that depends on data cannot arise inside a branch", hint)
+                return self._measure_ahead_of_branch(value, location)
             size = cast(value, DType.INT64)
-            size = checked(size, (size >= 0) & (size <= LARGEST_SIZE), f"{location}: a size is negative, or too large")
+            size = checked(size, (size >= 0) & (size <= LARGEST_SIZE), f"{location}: {_OUT_OF_RANGE}")
             self._symbols[value] = symbol = self._new_symbol(f"measured{len(self._sources)}")
             (self._sources[symbol],) = self._builder.define("measure", [compute((), lambda _: size)], {}, location)
         return self._symbols[value]
+
+    def _measure_ahead_of_branch(self, value: Expr, location: Location) -> Symbol:
+        """A formula of other sizes is measured whichever arm runs, but has to be a valid size only in its own."""
+        if not is_known(value):
+            hint = "compute it ahead of the If, or pin the shapes that it depends on with --shape"
+            raise UserError("a size that depends on data cannot arise inside a branch", hint)
+        size = cast(value, DType.INT64)
+        is_valid = (size >= 0) & (size <= LARGEST_SIZE)
+        self._builder.require("measure", {}, require(is_valid, _OUT_OF_RANGE), location)
+        with self._builder.unconditional():
+            return self.measure(select(is_valid, size, 0), location)
 
     def functions(self, whole: Function) -> Iterator[Function]:
         """The function itself, and then one for each round of measuring. None holds more than it needs."""
@@ -49,7 +61,7 @@ class Measurer:
             internal.append(dataclasses.replace(whole, name=name, symbols=known, result=result, is_internal=True))
             measures[name], known = symbols, known + symbols
         yield prune(dataclasses.replace(whole, symbols=known, measures=measures))
-        yield from (prune(function, keeps_checks=False) for function in internal)
+        yield from map(prune, internal)
 
     def _rounds(self, whole: Function) -> list[tuple[Symbol, ...]]:
         """A size is measured in the round after all those that its computation mentions."""

@@ -48,7 +48,7 @@ class Tracer:
         before = len(self.builder.operations)
         results = self.builder.define(op, traced, attributes, location)
         body = [step for operation in self.builder.operations[before:] for step in operation.body]
-        self.folder.learn(body)
+        self.builder.require(op, {}, self.folder.learn(body), location)
         if not any(step.inputs for step in body):
             return results
         return tuple(self._as_literal(result, op, location) for result in results)

@@ -58,6 +58,34 @@ def test_the_branches_may_give_different_sizes():
     check(proto, (np.array(True), random(5)), (np.array(False), random(5)), (np.array(False), random(0)))
 
 
+def test_a_shape_in_one_branch_proves_nothing_outside_it():
+    text = """(bool c, float[n] x) => (int64 y, float z) {
+        size = Shape(x)
+        y = If(c) <then_branch = a () => (int64 p) { cut = Pad(x, pads)  p = Shape(cut) },
+                   else_branch = b () => (int64 q) { q = Identity(size) }>
+        start = Sub(size, five)
+        z = Slice(x, start, size)
+    }"""
+    check(model(text, pads=ints(0, -5), five=ints(5)), (np.array(False), random(3)), (np.array(False), random(9)))
+
+
+def test_a_branch_may_compute_a_size_from_shapes_in_floats():
+    arm = """size = Shape(x)  real = Cast<to = 1>(size)  part = Mul(real, scale)  whole = Cast<to = 7>(part)
+        count = Sub(whole, two)  p = ConstantOfShape(count)"""
+    proto = model(BRANCH.format(arm, "q = Neg(x)"), scale=np.float32(0.7), two=ints(2))
+    function = check(proto, (np.array(True), random(9)), (np.array(False), random(9)), (np.array(False), random(1)))
+    with pytest.raises(ValueError, match="a size is negative"):
+        function(np.array(True), random(1))
+
+
+def test_an_inner_branch_on_shapes_may_give_different_sizes():
+    arm = """size = Size(x)  long = Greater(size, three)
+        p = If(long) <then_branch = d () => (float r) { r = Neg(x) },
+                      else_branch = e () => (float s) { s = Concat<axis = 0>(x, x) }>"""
+    proto = model(BRANCH.format(arm, "q = Abs(x)"), three=np.int64(3))
+    check(proto, *((np.array(holds), random(size)) for holds in (True, False) for size in (2, 5)))
+
+
 def test_only_the_chosen_branch_checks_its_sizes():
     proto = model(BRANCH.format("p = Add(x, w)", "q = Neg(x)"), w=random(3))
     with pytest.raises(ValueError, match="Add_0"):

@@ -216,3 +216,34 @@ def test_a_size_that_the_exporter_works_out_again_is_known_to_be_the_same():
     function = check(proto, *((random(1, 2, n),) for n in (7, 8, 21, 22)))
     assert not function.info.measures
     assert function.info.results[0].shape == [2, "(n + 1) // 4 - 1"]
+
+
+def test_sizes_are_checked_before_any_is_measured():
+    text = """(float[n] x) => (int64 y) {
+        cut = Pad(x, pads)
+        start = Shape(cut)
+        end = Shape(x)
+        tail = Slice(x, start, end)
+        y = NonZero(tail)
+    }"""
+    function = compiled(model(text, pads=ints(0, -100_000)))
+    assert function(np.ones(100_002, "float32")).shape == (1, 100_000)
+    with pytest.raises(ValueError, match=r"node Pad_0: .* has a negative size \(with n = 3\)"):
+        function(random(3))
+
+
+@pytest.mark.parametrize(
+    "nodes", ["a = Mul(size, wide)  b = Cast<to = 6>(a)", "a = Cast<to = 6>(size)  b = Mul(a, narrow)"]
+)
+def test_a_size_that_would_wrap_in_int32_is_refused(nodes):
+    text = f"(float[n] x) => (int64 y) {{ size = Shape(x)  {nodes}  y = Cast<to = 7>(b) }}"
+    function = check(model(text, wide=ints(2**30), narrow=np.int32([2**30])), (random(1),))
+    with pytest.raises(ValueError, match="does not fit in int32"):
+        function(random(2))
+
+
+def test_a_computed_size_does_not_stretch_and_the_error_says_so():
+    text = "(float[n] x, float[m] z) => (float y) { twice = Concat<axis = 0>(x, x)  y = Add(twice, z) }"
+    function = check(model(text), (random(2), random(4)))
+    with pytest.raises(ValueError, match="a computed size must equal the one that it meets"):
+        function(random(2), random(1))
