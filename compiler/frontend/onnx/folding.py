@@ -167,7 +167,7 @@ class Folder:
                 result = left
             case "min" | "max":
                 result = (minimum if node.primitive == "min" else maximum)(left, right)
-            case _ if any(abs(factor) > _LARGEST_COEFFICIENT for size in sizes for _, factor in terms(size)):
+            case _ if any(map(_may_wrap, sizes)) or (node.primitive == "mul" and _may_wrap(left * right)):
                 return None
             case "add":
                 result = left + right
@@ -202,6 +202,10 @@ class Folder:
 def is_known(value: Expr) -> bool:
     """Whether the value is a short formula that reads no tensor."""
     return value.depth <= _DEEPEST and not any(isinstance(each, Load | Reduced | Checked) for each in walk(value))
+
+
+def _may_wrap(size: Index) -> bool:
+    return any(abs(factor) > _LARGEST_COEFFICIENT for _, factor in terms(size))
 
 
 def _stays_in_range(value: Expr) -> Sequence[Check]:

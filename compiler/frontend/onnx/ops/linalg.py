@@ -58,4 +58,5 @@ def _gemm(
 
 @converts("Einsum")
 def _einsum(node: Node, *operands: Tensor, equation: str) -> Tensor:
+    """A size of 1 broadcasts only if it is known at compile time."""
     return einsum(operands, equation)

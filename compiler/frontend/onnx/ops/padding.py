@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from compiler.errors import UserError
+from compiler.frontend.onnx.axes import by_dimension, places_of_axes
 from compiler.frontend.onnx.node import Listed, Node
-from compiler.frontend.onnx.ops.shapes import by_dimension, places_of_axes
 from compiler.frontend.onnx.registry import converts
 from compiler.ir.index import Index
 from compiler.ir.scalar import Expr, apply, index_value

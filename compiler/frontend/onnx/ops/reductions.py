@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 from compiler.errors import UserError
+from compiler.frontend.onnx.axes import along_axis, flags_of_axes, without
 from compiler.frontend.onnx.node import Listed, Node
-from compiler.frontend.onnx.ops.shapes import along_axis, flags_of_axes, without
 from compiler.frontend.onnx.registry import converts
 from compiler.frontend.onnx.tracer import Source
 from compiler.ir.arithmetic import is_finite

@@ -1,8 +1,8 @@
 """Fourier transforms."""
 
 from compiler.errors import UserError
+from compiler.frontend.onnx.axes import along_axis
 from compiler.frontend.onnx.node import Node
-from compiler.frontend.onnx.ops.shapes import along_axis
 from compiler.frontend.onnx.registry import converts
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Index

@@ -3,9 +3,9 @@
 from itertools import accumulate
 
 from compiler.errors import UserError
+from compiler.frontend.onnx.axes import places_of_axes
 from compiler.frontend.onnx.folding import as_size
 from compiler.frontend.onnx.node import Listed, Node
-from compiler.frontend.onnx.ops.shapes import places_of_axes
 from compiler.frontend.onnx.registry import converts
 from compiler.ir.arithmetic import clamp
 from compiler.ir.dtypes import DType

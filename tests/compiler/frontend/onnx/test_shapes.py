@@ -242,6 +242,12 @@ def test_a_size_that_would_wrap_in_int32_is_refused(nodes):
         function(random(2))
 
 
+def test_a_product_of_sizes_wraps_in_int64():
+    text = "(float[n] x) => (bool y) { size = Shape(x)  a = Mul(size, big)  b = Mul(a, big)  y = Less(b, zero) }"
+    function = compiled(model(text, big=ints(2**31), zero=ints(0)))
+    assert [function(random(size)).item() for size in (1, 3)] == [False, True]
+
+
 def test_a_computed_size_does_not_stretch_and_the_error_says_so():
     text = "(float[n] x, float[m] z) => (float y) { twice = Concat<axis = 0>(x, x)  y = Add(twice, z) }"
     function = check(model(text), (random(2), random(4)))
