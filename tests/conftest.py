@@ -1,9 +1,33 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+from tests import harness
+from tests.harness import CUDA, TARGET, TARGETS, Where
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck), max_examples=60
 )
 settings.register_profile("soak", settings.get_profile("seeded"), derandomize=False, max_examples=1000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+
+def pytest_generate_tests(metafunc):
+    """What runs in the simulator runs on hardware too, under `-m gpu`."""
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    if not marks & {"every_target", "cuda_too", "cuda"}:
+        return
+    targets = [] if "cuda" in marks else [*TARGETS] if "every_target" in marks else [TARGET]
+    on_cuda = bool(marks & {"cuda", "cuda_too"})
+    places = [pytest.param(Where(each), id=each) for each in dict.fromkeys(targets + [CUDA] * on_cuda)]
+    places += [pytest.param(Where("cuda", "cuda"), id="gpu", marks=pytest.mark.gpu)] * on_cuda
+    metafunc.parametrize("target", places, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def target(request):
+    """The harness compiles for it unless it is told otherwise."""
+    harness.where = getattr(request, "param", Where(TARGET))
+    yield harness.where.target
+    harness.where = Where(TARGET)

@@ -1,12 +1,13 @@
 """Compiles small modules with the IR verified after every pass, and runs them on memory that is fenced in.
 
-`TEST_TARGET=cuda:sm_80` takes the place of all CPU targets, and `TEST_DRIVER=cuda` that of the simulator.
+A test's marks say where it runs (see conftest.py). `TEST_TARGET=cuda:sm_80` puts the simulator in the CPU's place.
 """
 
 import ctypes
 import mmap
 import os
 import textwrap
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -23,15 +24,27 @@ CUDA = "cuda:sm_80"
 TARGET = os.environ.get("TEST_TARGET", "cpu")
 TARGETS = runnable_targets() if TARGET == "cpu" else (TARGET,)
 
-on_every_target = pytest.mark.parametrize("target", TARGETS)
+on_every_target = pytest.mark.every_target
+on_cuda_too = pytest.mark.cuda_too
+on_cuda = pytest.mark.cuda
+on_the_cpu_only = pytest.mark.skipif(TARGET != "cpu", reason="it is about code for CPUs")
+
+
+class Where(NamedTuple):
+    target: str
+    driver: str = "simulator"
+
+
+where = Where(TARGET)
+"""Of the test that is running."""
 
 _LIBC = ctypes.CDLL(None)
 _TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5, "float64": 1e-12}
 
 
-def compile_verified(source, mesh=None, target=TARGET, options=None):
+def compile_verified(source, mesh=None, target=None, options=None):
     """CUTLASS is off unless it is asked for, since each of its kernels takes seconds to compile."""
-    request = resolve_request(source, mesh or {}, target, {"cutlass": False, **(options or {})})
+    request = resolve_request(source, mesh or {}, target or where.target, {"cutlass": False, **(options or {})})
     results = pipeline.run_passes(request.source, request.mesh, request.target, request.options)
     try:
         for stage, result in zip(pipeline.STAGES, results, strict=True):
@@ -56,12 +69,12 @@ def function_text(body, types, num_input=None):
 
 def load(artifact, threads=None):
     if artifact.info.target.startswith("cuda"):
-        return shardforge.load(artifact, driver=os.environ.get("TEST_DRIVER", "simulator"))
+        return shardforge.load(artifact, driver=where.driver)
     return shardforge.load(artifact, threads=threads)
 
 
 class Compiled:
-    def __init__(self, source, mesh=None, target=TARGET, options=None, threads=2):
+    def __init__(self, source, mesh=None, target=None, options=None, threads=2):
         self.artifact = compile_verified(source, mesh, target, options)
         self.function = load(self.artifact, threads)["main"]
         self.info = self.function.info
@@ -76,7 +89,7 @@ def build(body, types, num_input=None, **settings):
     return Compiled(function_text(body, types, num_input), **settings)
 
 
-def run(body, target=TARGET, mesh=None, **arrays):
+def run(body, target=None, mesh=None, **arrays):
     return build(body, arrays, target=target, mesh=mesh)(*arrays.values())
 
 

@@ -1,20 +1,20 @@
 import math
 
 import numpy as np
-from hypothesis import given, note
+from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 from tests.compiler.programs import programs
-from tests.harness import TARGETS, Compiled, fenced
+from tests.harness import TARGETS, Compiled, fenced, on_cuda
 
 
-def check(program, results, bound=(), **settings):
-    source = program.text(results, settings.pop("num_input", None))
-    note(f"{source}\n{program.symbols} {settings}, bound: {bound}")
+def check(program, results, bound=(), **options):
+    source = program.text(results, options.pop("num_input", None))
+    note(f"{source}\n{program.symbols} {options}, bound: {bound}")
     tolerance = 1e-2 if any(each.dtype == "float16" for each in program.params + program.values) else 1e-4
     scale = max(1, *(float(np.abs(each.array).max(initial=0)) for each in program.values))
     arrays = {each.name: fenced(each.array) for each in program.params}
-    function = Compiled(source, **settings).function
+    function = Compiled(source, **options).function
     if bound:
         function = function.bind(**{name: arrays.pop(name) for name in bound})
     outputs = function(**arrays)
@@ -68,4 +68,11 @@ def test_sharded_agrees_with_numpy(program, shape, data):
 
 @given(programs(), st.lists(meshes(), min_size=2, max_size=3), st.data())
 def test_several_meshes_agree_with_numpy(program, meshes, data):
+    check_sharded(program, meshes, data.draw)
+
+
+@on_cuda
+@settings(max_examples=settings().max_examples // 3)
+@given(programs(), st.lists(meshes(), max_size=2), st.data())
+def test_cuda_agrees_with_numpy(program, meshes, data):
     check_sharded(program, meshes, data.draw)

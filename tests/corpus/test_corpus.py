@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.harness import compile_verified, fenced, load, on_every_target
+from tests.harness import compile_verified, fenced, load, on_cuda_too, on_every_target
 
 CASES = Path(__file__).parent / "cases"
 NAMES = sorted(str(path.parent.relative_to(CASES)) for path in CASES.glob("*/*/case.json"))
@@ -29,6 +29,7 @@ def flat(result):
     return [leaf for part in result for leaf in flat(part)] if isinstance(result, tuple) else [result]
 
 
+@on_cuda_too
 @on_every_target
 @pytest.mark.parametrize("name", NAMES)
 def test_case(name, target):

@@ -120,6 +120,20 @@ def test_bit_fields(bits):
     check(f"brev.{untyped} d, a", unsigned, [unsigned], lambda a: int(f"{a:0{bits}b}"[::-1], 2))
 
 
+@pytest.mark.parametrize("left", ["u32", "s32"])
+@pytest.mark.parametrize("right", ["u32", "s32"])
+def test_dot_products(left, right):
+    def fields(word, type, size):
+        return np.array([word % 2**32], "<u4").view(f"<{'i' if type == 's32' else 'u'}{size}").tolist()
+
+    for name, size, first in (("dp4a", 1, 0), ("dp2a.lo", 2, 0), ("dp2a.hi", 2, 2)):
+
+        def dot(a, b, c, size=size, first=first):
+            return c + sum(x * y for x, y in zip(fields(a, left, size), fields(b, right, 1)[first:], strict=False))
+
+        check(f"{name}.{left}.{right} d, a, b, c", "u32", [left, right, "u32"], dot)
+
+
 def test_permutes_and_funnels():
     def permute(a, b, selectors):
         source = (b << 32 | a).to_bytes(8, "little")

@@ -8,15 +8,17 @@ from dataclasses import dataclass
 from compiler.ir.dtypes import DType
 from compiler.ir.gpu import Await
 from compiler.ir.index import Axis, Index, divide
-from compiler.ir.loops import Place, Read
+from compiler.ir.loops import Place, Read, Shuffle
 from compiler.ir.scalar import Expr, below
-from compiler.ir.shapes import point, volume
+from compiler.ir.shapes import point, unflatten, volume
 from compiler.ir.stages import Stage
 from compiler.schedule.cuda.blocks import BlockBuilder
 from compiler.schedule.cuda.chunks import Chunks, vector_width
 from compiler.schedule.cuda.fragments import Fragments
 from compiler.schedule.vectoriser import Point
 
+_PIECE = 4
+"""How many sums a thread reads at once."""
 _PADDING = 8
 """It puts the pairs that four rows of threads write at once in different banks."""
 
@@ -43,18 +45,31 @@ class Epilogue:
     def results(self, at: Point, stage: Stage, fragments: Fragments) -> Iterator[tuple[Point, Index, Expr]]:
         """Each vector of the output, with its row in the tile and its sums."""
         builder, rows, columns = self._builder, self._rows, self._columns
-        for row, column, pair in fragments.pairs(fragments.sums):
-            builder.write(Place(self._sums, row * self._pitch + column, 2), pair)
-        builder.barrier()
         last = columns.axes[-1]
-        widest = vector_width(last, (), stage.outputs) if stage.axes[-1:] == (last,) else 1
+        widest = min(2 * _PIECE, vector_width(last, (), stage.outputs)) if stage.axes[-1:] == (last,) else 1
         chunks = Chunks.aligned(columns.axes, widest)
         if len(columns.axes) > 1 and last.extent % chunks.width != 0:
             chunks = Chunks(chunks.axes)
+        for row, column, pair in fragments.pairs(fragments.sums):
+            builder.write(self._place(row, column, 2, chunks), pair)
+        builder.barrier()
         per_row = columns.size // chunks.width
         for unit in builder.dealt_out(rows.size * per_row, unroll=2):
             row, vector = divide(unit, per_row)
             which_row, chunk = rows.number * rows.size + row, columns.number * per_row + vector
             with builder.when(below(which_row, volume(rows.axes)) & below(chunk, chunks.count)):
-                place = Place(self._sums, row * self._pitch + vector * chunks.width, chunks.width)
-                yield chunks.at(at.inner(point(rows.axes, which_row)), chunk), row, builder.let(Read(place))
+                pieces = [
+                    builder.let(
+                        Read(self._place(row, vector * chunks.width + start, min(_PIECE, chunks.width), chunks))
+                    )
+                    for start in range(0, chunks.width, _PIECE)
+                ]
+                sums = builder.let(Shuffle(pieces[0], pieces[-1], tuple(range(chunks.width))))
+                yield chunks.at(at.inner(point(rows.axes, which_row)), chunk), row, sums
+
+    def _place(self, row: Index, column: Index, width: int, chunks: Chunks) -> Place:
+        """Of vectors that take two reads, the first pieces lie side by side, and then the second ones."""
+        if chunks.width > _PIECE:
+            vector, piece, within = unflatten(column, (self._columns.size // chunks.width, 2, _PIECE))
+            column = piece * (self._pitch // 2) + vector * _PIECE + within
+        return Place(self._sums, row * self._pitch + column, width)

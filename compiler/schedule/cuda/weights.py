@@ -35,10 +35,10 @@ def order_weights(program: Program) -> Program:
 
 
 def _order(load: Load, product: Contraction) -> list[int] | None:
-    """The dimensions with those of the depth last, unless these are in order already."""
+    """The dimensions with those of the depth last and in its order, unless it has only one or they are so already."""
     places = [
         max((place for place, axis in enumerate(product.depth) if axis in free_variables(index)), default=-1)
         for index in load.indices
     ]
-    summed = [place for place in places if place >= 0]
-    return None if summed == sorted(summed) else sorted(range(len(places)), key=places.__getitem__)
+    order = sorted(range(len(places)), key=places.__getitem__)
+    return None if order == sorted(order) or sum(place >= 0 for place in places) < 2 else order

@@ -118,3 +118,18 @@ def insert_field(code: Code, operands: Operands, name: str, type: str) -> None:
 @rule("prmt|lop3", r"\.b32")
 def by_table(code: Code, operands: Operands, name: str) -> None:
     code.emit(name, *typed(code, operands, *["b32"] * (4 if name == "prmt" else 5)))
+
+
+@rule("dp4a", r"()\.([su]32)\.([su]32)")
+@rule("dp2a", r"\.(lo|hi)\.([su]32)\.([su]32)")
+def dot_product(code: Code, operands: Operands, name: str, part: str, left: str, right: str) -> None:
+    target, a, b, total = typed(code, operands, "b32", left, right, "b32")
+    count = int(name[2])
+    for number in range(count):
+        fields = (left, a, 32 // count, number), (right, b, 8, number + 2 * (part == "hi"))
+        factors = [
+            code.compute(f"bfe.{type}", word, code.constant(bits * place), code.constant(bits))
+            for type, word, bits, place in fields
+        ]
+        total = code.compute("mad.lo.u32", *factors, total)
+    code.move(target, total, 32)

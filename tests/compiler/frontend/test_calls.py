@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import shardforge
-from tests.harness import Compiled, assert_close, build, errors, function_text, random
+from tests.harness import Compiled, assert_close, build, errors, function_text, on_cuda_too, random
 
 SCALED = """
 @I.ir_module
@@ -99,6 +99,7 @@ def test_match_cast_binds_new_symbols_and_checks_the_rest():
             compiled(*arguments)
 
 
+@on_cuda_too
 def test_a_call_depends_on_the_match_cast_that_gives_its_result_a_size():
     source = """
         @I.ir_module

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.harness import assert_close, build, random
+from tests.harness import assert_close, build, on_the_cpu_only, random
 
 X, W, V = random(20, 32), random(32, 32), random(32)
 
@@ -93,6 +93,7 @@ def test_equal_layers_share_one_kernel_and_one_workspace():
     assert compiled.info.workspace_bytes == "n * 256"
 
 
+@on_the_cpu_only
 def test_work_on_weights_is_lifted_unless_it_enlarges_them():
     codes, scale = random(32, 64, dtype="int8"), random(64)
     body = 'x @ (R.astype(codes, "float32") * R.exp(scale))'

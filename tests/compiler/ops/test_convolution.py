@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.ops.tables import agree, on_three_devices, wide
-from tests.harness import build, random
+from tests.harness import build, on_cuda_too, random
 
 
 def in_layout(x, source, target):
@@ -119,6 +119,7 @@ def test_narrow_operands_are_summed_in_out_dtype():
     agree(cases, {"x": random(1, 9, 5, 5, dtype="int8") * 13, "w": random(4, 9, 3, 3, dtype="int8") * 13})
 
 
+@on_cuda_too
 def test_fused_convolutions_are_given_every_symbol():
     def cases(x, w, bias):
         hidden = convolve(x, w, (2, 2), (1,) * 4, (1, 1))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.ops.tables import agree
-from tests.harness import assert_close, build, on_every_target, random, run
+from tests.harness import assert_close, build, on_cuda_too, on_every_target, random, run
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
@@ -66,6 +66,7 @@ def test_division_and_powers(dtype):
         assert_close(got, reference(x.astype("f8"), y.astype("f8")), dtype)
 
 
+@on_cuda_too
 def test_integer_division_truncates_or_floors_and_never_traps():
     x = np.array([8, -8, 7, -7, 5, -(2**31)], "int32")
     y = np.array([-3, 3, -2, 2, 0, -1], "int32")
@@ -86,6 +87,7 @@ def test_bit_operations(dtype):
         np.testing.assert_array_equal(got, getattr(np, name)(x, y), strict=True)
 
 
+@on_cuda_too
 @on_every_target
 def test_nan_passes_through_max_min_and_relu(target):
     x, y = np.array([np.nan, 1], "f4"), np.array([1, np.nan], "f4")
@@ -113,17 +115,20 @@ def test_where_clip_and_predicates():
         np.testing.assert_array_equal(got, want, strict=True)
 
 
+@on_cuda_too
 def test_fusing_half_precision_ops_keeps_each_rounding():
     x, y = np.array([2048, 60000], "f2"), np.array([1, 60000], "f2")
     assert run("x + y - x", x=x, y=y).tolist() == [0, np.inf]
 
 
+@on_cuda_too
 def test_constants_give_what_parameters_give():
     x = np.array([[0.3, -7.5], [1e-3, 88.0]], "f4")
     body = "R.exp({0}) + R.erf({0}) / R.sum({0})"
     np.testing.assert_array_equal(run(body.format(f'R.const({x.tolist()}, "float32")')), run(body.format("x"), x=x))
 
 
+@on_cuda_too
 def test_an_empty_tensor_launches_nothing():
     compiled = build("-x", {"x": ((0, 3), "float32")})
     assert compiled(np.empty((0, 3), "f4")).shape == (0, 3)

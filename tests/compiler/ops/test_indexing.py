@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.ops.tables import agree, on_three_devices
-from tests.harness import build, on_every_target, random, run
+from tests.harness import build, on_cuda_too, on_every_target, random, run
 
 ONE_TO_FIVE = np.arange(1, 6, dtype="f4")
 
@@ -53,6 +53,7 @@ def test_gathers_on_a_mesh(dims):
     agree(gathers, gather_arrays(7), mesh=on_three_devices(**dims))
 
 
+@on_cuda_too
 def test_an_index_is_not_lost_in_fusion():
     x = np.arange(16, dtype="f4").reshape(4, 4)
     compiled = build("R.take(x + R.const(1.0), i, axis=0)", {"x": x, "i": ((), "int64")})
@@ -60,11 +61,13 @@ def test_an_index_is_not_lost_in_fusion():
     assert len(compiled.schedules) == 1
 
 
+@on_cuda_too
 @on_every_target
 def test_negative_indices_count_from_the_end(target):
     assert run("R.take(x, i)", target, x=ONE_TO_FIVE, i=np.array([-1, -3, 0])).tolist() == [5, 3, 1]
 
 
+@on_cuda_too
 @pytest.mark.parametrize(
     "body",
     [
@@ -89,6 +92,7 @@ def test_a_huge_unsigned_index_is_not_a_negative_one():
         run("R.take(x, i)", x=ONE_TO_FIVE, i=np.array([2**64 - 1], "uint64"))
 
 
+@on_cuda_too
 def test_a_table_of_more_than_2_to_the_31_elements():
     table = np.zeros((2**21 + 3, 2**10), "int8")  # pages that are never touched take no memory
     table[-1] = np.arange(2**10) % 100
@@ -139,5 +143,6 @@ def test_scatters_of_any_size(dtype):
     agree(scatters, *(scatter_arrays(n, count, dtype) for n, count in [(7, 6), (1, 3), (4, 0)]), symbolic=symbolic)
 
 
+@on_cuda_too
 def test_scatters_on_a_mesh():
     agree(scatters, scatter_arrays(7, 4), mesh=on_three_devices(x=1, rows=0))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.harness import assert_close, build, on_every_target, random, run
+from tests.harness import assert_close, build, on_cuda_too, on_every_target, random, run
 
 REDUCTIONS = {
     "sum": np.sum,
@@ -40,11 +40,13 @@ def test_integer_reductions():
     assert (total.tolist(), mean.tolist(), largest) == (x.sum(1, dtype="int8").tolist(), [100, 100], -100)
 
 
+@on_cuda_too
 def test_reducing_nothing_gives_the_neutral_value():
     compiled = build("(R.sum(x, 1), R.prod(x, 1), R.max(x, 1))", {"x": ((3, "n"), "float32")})
     assert [each.tolist() for each in compiled(np.empty((3, 0), "f4"))] == [[0] * 3, [1] * 3, [-np.inf] * 3]
 
 
+@on_cuda_too
 @on_every_target
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_softmax_is_one_kernel_for_every_size(axis, target):
@@ -56,6 +58,7 @@ def test_softmax_is_one_kernel_for_every_size(axis, target):
     assert compiled(random(2, 0, 3)).shape == (2, 0, 3)
 
 
+@on_cuda_too
 def test_masked_scores_are_exact_zeros_and_a_fully_masked_row_is_nan():
     x = np.array([[0, -np.inf, -1e4, -100], [-np.inf] * 4], "f4")
     probabilities, logs = run("(R.nn.softmax(x), R.nn.log_softmax(x))", x=x)
@@ -85,12 +88,14 @@ def test_layer_norm_can_leave_out_the_gain_and_the_offset():
     assert_close(no_offset, standardised(x, -1, 1e-5) * g)
 
 
+@on_cuda_too
 def test_variance_survives_a_large_mean():
     x = np.arange(80000, 80004, dtype="f4")
     got = run("R.nn.layer_norm(x, g, b, axes=[0])", x=x, g=np.ones(4, "f4"), b=np.zeros(4, "f4"))
     np.testing.assert_allclose(got, [-1.342, -0.447, 0.447, 1.342], atol=1e-3)
 
 
+@on_cuda_too
 def test_float16_accumulates_in_float32():
     x, gain = np.full(1024, 10000, "f2"), np.ones(1024, "f2")
     normed, mean = run("(R.nn.rms_norm(x, gain), R.mean(x))", x=x, gain=gain)

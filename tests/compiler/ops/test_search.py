@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.ops.tables import agree, on_three_devices, wide
-from tests.harness import build, on_every_target, random, run
+from tests.harness import build, on_cuda_too, on_every_target, random, run
 
 
 def searches(x):
@@ -29,6 +29,7 @@ def test_the_first_extreme_or_the_first_nan_is_found(dtype):
     agree(searches, *runs, symbolic={"x": ("n", "m")})
 
 
+@on_cuda_too
 @on_every_target
 def test_argmax_gives_the_index_in_the_whole_tensor(target):
     mesh = {"meshes": [{"shape": [2]}], "placements": {"x": "S[0]"}}
@@ -66,6 +67,7 @@ def test_scans_on_a_mesh():
     agree(scans, {"x": random(4, 7)}, mesh=on_three_devices(x=1))
 
 
+@on_cuda_too
 def test_a_float16_scan_runs_in_float32():
     assert run("R.cumsum(x)", x=np.ones(4096, "f2"))[-1] == 4096
 
@@ -94,6 +96,7 @@ def test_sorting_is_stable_and_puts_nan_last(dtype):
         compiled(with_ties(dtype, 3, 1))
 
 
+@on_cuda_too
 def test_sorting_fixed_sizes():
     agree(sorts, {"x": with_ties("float32", 4, 33)})
 

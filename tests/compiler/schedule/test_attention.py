@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.harness import assert_close, build, errors, function_text, on_every_target, random, run
+from tests.harness import assert_close, build, errors, function_text, on_cuda_too, on_every_target, random, run
 
 LENGTHS = [(1, 1), (1, 300), (7, 7), (70, 33), (33, 210), (301, 301), (0, 5), (5, 0)]
 
@@ -31,6 +31,7 @@ def arrays(described, **sizes):
     ]
 
 
+@on_cuda_too
 @on_every_target
 @pytest.mark.parametrize(
     ("mask", "window", "described"),
@@ -72,6 +73,7 @@ def test_fixed_sizes(s, t, depth, value_depth):
     )
 
 
+@on_cuda_too
 def test_large_scores_do_not_overflow_and_nan_is_not_lost():
     q, k, v = arrays(types(), b=1, s=5, t=400)
     q[0, 1, 0, 0], bias = np.nan, np.linspace(-3000, 3000, 400, dtype="f4")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.schedule.test_convolution import convolve
-from tests.harness import assert_close, build, on_every_target, random
+from tests.harness import assert_close, build, on_every_target, on_the_cpu_only, random
 
 BLOCK = """
 a = R.nn.relu(R.nn.conv2d(x, first, padding=1))
@@ -31,6 +31,7 @@ def test_results_keep_their_layout(sizes, target):
         assert_close(got, want, "float32")
 
 
+@on_the_cpu_only
 def test_the_weights_of_a_chain_are_packed_ahead_of_the_call():
     body = "R.nn.conv2d(R.nn.relu(R.nn.conv2d(x, first)), second)"
     compiled = build(body, {"x": ((2, 5, 13, 10), "float32")} | WEIGHTS, 1)

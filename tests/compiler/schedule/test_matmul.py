@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.harness import assert_close, build, on_every_target, random, run
+from tests.harness import assert_close, build, on_cuda_too, on_every_target, on_the_cpu_only, random, run
 
 SIZES = [(1, 1, 1), (2, 0, 3), (0, 4, 5), (5, 7, 0), (6, 16, 64), (7, 1031, 65), (401, 1100, 131), (131, 37, 523)]
 FORMS = {
@@ -24,7 +24,7 @@ def product(a, a_dims, b, b_dims):
 def test_one_binary_multiplies_every_size(body, dtype, num_input, target):
     a_dims, b_dims = FORMS[body]
     compiled = build(body, {"a": (a_dims, dtype), "b": (b_dims, dtype)}, num_input, target=target)
-    assert compiled.schedules == ["matmul"]
+    assert compiled.schedules in (["matmul"], ["tensor_core_matmul"])
     for sizes in SIZES:
         a, b = (
             random(*(dict(zip("mkn", sizes, strict=True))[dim] for dim in dims), dtype=dtype) for dims in FORMS[body]
@@ -43,6 +43,7 @@ def test_fixed_sizes_with_an_epilogue(m, k, n, num_input):
     assert len(compiled.schedules) == (m * n > 0)
 
 
+@on_cuda_too
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16", "int32"])
 def test_other_dtypes(dtype):
     a, b = random(2, 11, 70, dtype=dtype), random(70, 45, dtype=dtype)
@@ -57,6 +58,7 @@ def test_an_empty_sum_is_zero_whatever_the_memory_held():
     assert not result.any()
 
 
+@on_cuda_too
 def test_a_product_with_a_broadcast_vector_and_then_a_sum():
     a, v = random(2, 2), random(2)
     assert_close(run("R.sum(a @ R.broadcast_to(v, (2, 2)), 0)", a=a, v=v), (a @ np.broadcast_to(v, (2, 2))).sum(0))
@@ -84,6 +86,7 @@ def test_splitting_into_heads_and_joining_them_are_part_of_the_products(head, nu
     assert compiled.schedules == ["matmul", "matmul"]
 
 
+@on_the_cpu_only
 def test_a_weight_is_transposed_and_packed_once_in_its_own_dtype():
     x, w, bias = random(9, 100, dtype="f2"), random(192, 100, dtype="f2"), random(192, dtype="f2")
     compiled = build("R.linear(x, w, bias)", {"x": x, "w": w, "bias": bias}, num_input=1)

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from tests.harness import assert_close, build, on_every_target, random
+from tests.harness import assert_close, build, on_every_target, on_the_cpu_only, random
 
 K, N, GROUP = 1152, 200, 32
 
@@ -46,6 +46,7 @@ FORMS = {
 }
 
 
+@on_the_cpu_only
 @on_every_target
 @pytest.mark.parametrize(("rows", "schedule"), [("n", "matmul"), (1, "gemv")])
 @pytest.mark.parametrize("form", FORMS)

@@ -5,7 +5,7 @@ import pytest
 
 import shardforge
 from tests.compiler.sharding.test_sharding import placed
-from tests.harness import Compiled, assert_close, build, errors, function_text, random, run
+from tests.harness import Compiled, assert_close, build, errors, function_text, on_cuda_too, random, run
 
 X, W = random(7, 11), random(11, 5)
 
@@ -78,12 +78,14 @@ def test_an_index_used_as_a_value_gets_the_offset_of_its_shard():
         assert compiled.collectives == []
 
 
+@on_cuda_too
 def test_a_causal_mask_holds_on_split_queries():
     q, k = random(1, 9, 2, 8), random(1, 9, 2, 8, seed=1)
     body = 'R.nn.attention(q, k, k, causal_mask="TopLeft")'
     assert_close(run(body, mesh=placed([2], q="S[1]"), q=q, k=k), run(body, q=q, k=k))
 
 
+@on_cuda_too
 def test_quantisation_groups_that_do_not_divide_stay_whole():
     x, codes, scales = random(3, 409 * 4), random(409 * 4, 6, dtype="int8"), random(409, 6)
     body = 'x @ (R.astype(codes, "float32") * R.repeat(scales, 4, 0))'

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.harness import assert_close, build, errors, function_text, random, run
+from tests.harness import assert_close, build, errors, function_text, on_cuda_too, random, run
 
 
 def placed(shape, **placements):
@@ -18,15 +18,18 @@ def test_a_column_then_row_mlp_needs_one_all_reduce_and_holds_half_the_weights()
     assert compiled.info.native.prepared_bytes == (w1.nbytes + w2.nbytes) // 2
 
 
+@on_cuda_too
 @pytest.mark.parametrize(("shape", "mean"), [((3, 4), 5.5), ((1, 4), 1.5)])
 def test_a_mean_is_not_a_mean_of_means(shape, mean):
     assert run("R.mean(x)", mesh=placed([2], x="S[0]"), x=np.arange(np.prod(shape), dtype="f4").reshape(shape)) == mean
 
 
+@on_cuda_too
 def test_a_bias_is_added_once():
     assert run('R.sum(x) + R.const(10, "float32")', mesh=placed([2], x="S[0]"), x=np.arange(10, dtype="f4")) == 55
 
 
+@on_cuda_too
 def test_uneven_shards_are_reshaped_in_place():
     x = np.arange(1536, dtype="f4").reshape(6, 256)
     compiled = build("R.flatten(x)", {"x": x}, mesh=placed([4], x="S[0]"))
@@ -72,6 +75,7 @@ def test_ranks_are_the_devices_in_ascending_order():
     np.testing.assert_array_equal(results, [-x, -x])
 
 
+@on_cuda_too
 def test_a_failure_ends_every_rank_and_the_next_call_works():
     compiled = build("R.sum(x + y)", {"x": (("n",), "float32"), "y": (("m",), "float32")}, mesh=placed([3], x="S[0]"))
     with pytest.raises(ValueError, match="do not broadcast"):

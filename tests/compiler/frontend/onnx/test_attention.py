@@ -15,7 +15,7 @@ from tests.compiler.frontend.onnx.single_nodes import (
     on_both_runtimes,
     one_node,
 )
-from tests.harness import random
+from tests.harness import on_cuda_too, random
 
 STANDARD = {"domain": "", "opset": 25}
 COS, SIN = np.cos(random(300, 8)), np.sin(random(300, 8))
@@ -79,6 +79,7 @@ def test_one_artifact_streams_any_batch_length_and_past():
 Q, K, V = random(2, 4, 5, 8), random(2, 2, 9, 8), random(2, 2, 9, 3)
 
 
+@on_cuda_too
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_a_fully_masked_row_gives_zeros_but_a_nan_stays(dtype):
     q, k, v, mask = Q.astype(dtype), K.astype(dtype), V.astype(dtype), random(5, 9, dtype="bool")

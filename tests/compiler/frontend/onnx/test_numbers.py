@@ -5,7 +5,7 @@ import pytest
 
 from tests.compiler.frontend.onnx.models import compiled, ints, model
 from tests.compiler.frontend.onnx.single_nodes import Weight, arguments, one_node
-from tests.harness import assert_close, on_every_target, random
+from tests.harness import assert_close, on_cuda_too, on_every_target, random
 
 NAN, INF = np.nan, np.inf
 
@@ -18,6 +18,7 @@ def run(op, *inputs, target="cpu", **attributes):
     return compiled(one_node(op, inputs, domain="", **attributes), target=target)(*arguments(inputs))
 
 
+@on_cuda_too
 @on_every_target
 @pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])
 @pytest.mark.parametrize("given", [np.asarray, Weight])
@@ -73,6 +74,7 @@ def test_gather_counts_from_the_end_and_refuses_what_is_outside(target):
             gather(x, ints(0, index, 0))
 
 
+@on_cuda_too
 @on_every_target
 def test_empty_tensors(target):
     assert_close(run("MatMul", random(4, 0), random(0, 4), target=target), np.zeros((4, 4), "float32"))
@@ -80,6 +82,7 @@ def test_empty_tensors(target):
     assert run("ReduceLogSumExp", random(2, 0), Weight(ints(1)), target=target).tolist() == [[-INF], [-INF]]
 
 
+@on_cuda_too
 def test_a_softmax_of_nothing_but_minus_infinity_is_nan():
     for op in ("Softmax", "LogSoftmax"):
         assert np.isnan(run(op, floats(-INF, -INF))).all()

@@ -8,7 +8,7 @@ from compiler.frontend.tvmscript import parse
 from compiler.ir.node import find
 from compiler.ir.scalar import Checked
 from tests.compiler.frontend.tir.kernels import kernel, kernel_errors, kernel_text
-from tests.harness import assert_close, random
+from tests.harness import assert_close, on_cuda_too, random
 
 
 def checks(body, **types):
@@ -16,6 +16,7 @@ def checks(body, **types):
     return find(tuple(operation.body for operation in function.operations), Checked)
 
 
+@on_cuda_too
 @pytest.mark.parametrize(
     ("statement", "picks"),
     [

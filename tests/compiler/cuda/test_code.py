@@ -1,0 +1,66 @@
+"""What the assembler and the simulator say of the kernels for large sizes."""
+
+import re
+
+import pytest
+
+import shardforge
+from compiler.codegen.cuda import nvrtc
+from tests.compiler.cuda.offloading import NHWC, after, module
+from tests.harness import CUDA, build, random
+
+HEADS = ("b", "n", 16, 128)
+TENSOR_CORES = ("mma.sync", "ldmatrix", "cp.async.cg")
+VECTORS = ("ld.global.nc.v4", "st.global.v4")
+KERNELS = {
+    "matmul": (module("R.nn.gelu(a @ b + c)", a=("m", 4096), b=(4096, 4096), c=(4096,)), TENSOR_CORES),
+    "matmul of any size": (module("a @ b", "bfloat16", a=("m", "k"), b=("k", "n")), TENSOR_CORES),
+    "float32 matmul": (module("R.linear(a, b)", "float32", a=("m", "k"), b=("n", "k")), ("fma.rn", "cp.async")),
+    "int8 weights": (
+        module("a @ (R.astype(b, 'float16') * s)", a=("m", 4096), b=((4096, 4096), "int8"), s=(4096,)),
+        TENSOR_CORES,
+    ),
+    "convolution": (
+        module(f"R.nn.conv2d(x, k, padding=1, {NHWC})", x=("n", "h", "w", 128), k=(128, 3, 3, 128)),
+        TENSOR_CORES,
+    ),
+    "attention": (
+        module("R.nn.attention(q, k, v, c, causal_mask='TopLeft')", q=HEADS, k=HEADS, v=HEADS, c=("b", 16, "n", "n")),
+        TENSOR_CORES,
+    ),
+    "layer norm": (module("R.nn.layer_norm(x, g, g, -1)", x=("m", 8192), g=(8192,)), ("shfl.sync", *VECTORS)),
+    "elementwise": (module("a * a", a=("n",)), VECTORS),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_kernels_assemble_without_spills_and_hold_the_instructions_that_they_should(name):
+    source, instructions = KERNELS[name]
+    (unit,) = after("codegen", source, {"cutlass": False}).values()
+    for architecture in ("sm_80", "sm_90"):
+        binary = nvrtc.build(unit, architecture)
+        assert set(re.findall(rb"(\d+) bytes spill", binary.log)) == {b"0"}
+        assert [each for each in instructions if each.encode() not in binary.ptx] == []
+
+
+def counted(body, **arrays):
+    artifact = build(body, arrays, target=CUDA).artifact
+    return shardforge.load(artifact, driver="simulator")["main"].count(*arrays.values())
+
+
+@pytest.mark.parametrize(
+    ("body", "dtype"),
+    [
+        ("a + b", "float16"),
+        ("R.permute_dims(a) + b", "float32"),
+        ("R.nn.softmax(a + b)", "float32"),
+        ("a @ b", "float16"),
+        ("R.linear(a, b)", "float16"),
+        ("a @ b", "float32"),
+        ("q = R.reshape(a, (1, 256, 4, 64))\nreturn R.nn.attention(q, q, R.reshape(b, (1, 256, 4, 64)))", "float16"),
+    ],
+)
+def test_accesses_are_coalesced_and_meet_in_no_bank(body, dtype):
+    (counts,) = counted(body, a=random(256, 256, dtype=dtype), b=random(256, 256, dtype=dtype))
+    assert counts.global_accesses
+    assert (counts.uncoalesced_accesses, counts.bank_conflicts) == (0, 0)
