@@ -115,13 +115,15 @@ class JobPage(BaseModel):
 
 
 class TargetList(BaseModel):
-    targets: list[str]
+    targets: list[str] = Field(description="Those for which jobs are accepted now.")
+    unavailable: list[str] = Field(default=[], description="Those that no worker has offered lately.")
     default: str = Field(description="What plain `cpu` means on this server.")
 
 
 class WorkerInfo(BaseModel):
     name: str = Field(description="host#pid")
     last_seen: datetime
+    targets: list[str] = []
 
 
 class WorkerList(BaseModel):

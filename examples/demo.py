@@ -29,6 +29,7 @@ def main() -> None:
             artifact, compile_seconds = request(client)
             show_plan(artifact)
             run(artifact)
+            simulate(request(client, "cuda")[0])
             again, hit_seconds = request(client)
             if again.data != artifact.data:
                 raise SystemExit("The second request gave other bytes than the first.")
@@ -36,9 +37,9 @@ def main() -> None:
     print("\nStopped the service.")
 
 
-def request(client: shardforge.Client) -> tuple[shardforge.Artifact, float]:
+def request(client: shardforge.Client, target: str = "cpu") -> tuple[shardforge.Artifact, float]:
     started = time.perf_counter()
-    job = client.wait(client.submit(MODULE, mesh="2"))
+    job = client.wait(client.submit(MODULE, mesh="2", target=target))
     artifact = client.download(job)
     seconds = time.perf_counter() - started
     how = "a cache hit" if job.cached else "compiled"
@@ -60,19 +61,21 @@ def show_plan(artifact: shardforge.Artifact) -> None:
         print(f"  {kernel.schedule:12}{', '.join(kernel.ops)}")
 
 
-def run(artifact: shardforge.Artifact) -> None:
-    generator = np.random.default_rng(0)
+def random(*shape: int, scale: float = 1.0) -> Array:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32) * np.float32(scale)
 
-    def random(*shape: int, scale: float = 1.0) -> Array:
-        return generator.standard_normal(shape, np.float32) * np.float32(scale)
 
-    weights = {
+def random_weights() -> dict[str, Array]:
+    return {
         "w1": random(MODEL, HIDDEN, scale=MODEL**-0.5),
         "b1": random(HIDDEN),
         "w2": random(HIDDEN, MODEL, scale=HIDDEN**-0.5),
         "b2": random(MODEL),
     }
-    step = shardforge.load(artifact)["main"].bind(**weights)
+
+
+def run(artifact: shardforge.Artifact) -> None:
+    step = shardforge.load(artifact)["main"].bind(**(weights := random_weights()))
     inputs = [random(batch, MODEL) for batch in (1, 37, 128)]
     # All timing comes first: NumPy's BLAS threads keep spinning for a while after the reference has used them.
     timings = [statistics.median(timeit.repeat(partial(step, x), number=1, repeat=30)) for x in inputs]
@@ -85,6 +88,16 @@ def run(artifact: shardforge.Artifact) -> None:
         error = np.abs(result - expected).max()
         print(f"  batch {len(x):3}: {1000 * seconds:6.2f} ms, {gflops:5.1f} GFLOP/s, largest error {error:.1e}")
     print()
+
+
+def simulate(artifact: shardforge.Artifact) -> None:
+    schedules = ", ".join(kernel.schedule for kernel in artifact.info.functions["main"].kernels)
+    print(f"  cubins for sm_80 and sm_90, and PTX: {schedules}", flush=True)
+    x, weights = random(2, MODEL), random_weights()
+    result, expected = shardforge.load(artifact, driver="simulator")["main"](x, **weights), reference(x, **weights)
+    np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-4)
+    error = np.abs(result - expected).max()
+    print(f"  batch {len(x)} on two GPUs in the simulator: no race, no stray access, largest error {error:.1e}\n")
 
 
 def reference(x: Array, w1: Array, b1: Array, w2: Array, b2: Array) -> NDArray[np.float64]:

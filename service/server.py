@@ -30,6 +30,8 @@ class Workers:
     command: Sequence[str]
     """Starts one worker, which finds its Redis in SHARDFORGE_REDIS_URL."""
     grace_seconds: float
+    expected_targets: Sequence[str]
+    """Those that any worker, of these or from elsewhere, may come to offer."""
 
 
 async def run_service(
@@ -47,6 +49,7 @@ async def run_service(
             logger.info("%s keeps the data in %s", redis.program, redis.directory)
             redis = redis.url
         store = await stack.enter_async_context(open_store(redis))
+        await store.offers.expect(workers.expected_targets)
         await stack.enter_async_context(_running(workers, redis, hurry))
         await _serve_api(listener, store, settings, stop)
 

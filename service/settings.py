@@ -11,6 +11,7 @@ class ServiceSettings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="SHARDFORGE_", env_ignore_empty=True, frozen=True)
 
     default_target: str = "cpu"
+    offer_seconds: float = Field(default=600, ge=2, le=10**9)
     max_request_size: ByteSize = Field(default=ByteSize(64 << 20), gt=0)
     max_blob_size: ByteSize = Field(default=ByteSize(2 << 30), gt=0)
 

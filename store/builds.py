@@ -14,18 +14,24 @@ from redis.asyncio import Redis
 from api_schemas.diagnostics import Diagnostic
 from api_schemas.jobs import BlobInfo, BuildSpec, StageTiming
 from store import keys
+from store.offers import OFFER_EVERY_SECONDS
 from store.scripts import script
 
 _STAGES = TypeAdapter(Sequence[StageTiming])
 _DIAGNOSTICS = TypeAdapter(Sequence[Diagnostic])
 
 _START = """
-local id, worker = unpack(ARGV)
-if not is_open(redis.call('HGET', BUILD .. id, 'state')) then
+local id, worker, lane, lease = unpack(ARGV)
+local state, owner, owners_lane = unpack(redis.call('HMGET', BUILD .. id, 'state', 'worker', 'lane'))
+if not is_open(state) then
     redis.call('ZREM', OPEN_BUILDS, id)
     return false
 end
-redis.call('HSET', BUILD .. id, 'state', 'running', 'worker', worker, 'started_at', now(), 'stages', '[]')
+if owners_lane and owners_lane ~= lane then
+    local last_heard = redis.call('ZSCORE', WORKERS, owners_lane .. ' ' .. owner) or 0
+    if now() - last_heard <= tonumber(lease) then return false end
+end
+redis.call('HSET', BUILD .. id, 'state', 'running', 'worker', worker, 'lane', lane, 'started_at', now(), 'stages', '[]')
 redis.call('UNLINK', DUMPS .. id)
 redis.call('PUBLISH', CHANGES, id)
 return {redis.call('HINCRBY', BUILD .. id, 'attempts', 1), unpack(redis.call('HMGET', BUILD .. id, 'spec', 'compiler'))}
@@ -52,6 +58,17 @@ redis.call('ZREM', OPEN_BUILDS, id)
 redis.call('PUBLISH', CHANGES, id)
 """
 
+_OLDEST_OPEN = """
+local count, wanted, found = tonumber(ARGV[1]), {}, {}
+for i = 2, #ARGV do wanted[ARGV[i]] = true end
+for _, id in ipairs(redis.call('ZRANGE', OPEN_BUILDS, 0, 20 * count)) do
+    local target = redis.call('HGET', BUILD .. id, 'target')
+    if not target or wanted[target] then found[#found + 1] = id end
+    if #found == count then break end
+end
+return found
+"""
+
 
 @dataclass(frozen=True)
 class Attempt:
@@ -68,10 +85,15 @@ class Builds:
         self._start = script(redis, _START)
         self._progress = script(redis, _PROGRESS)
         self._finish = script(redis, _FINISH)
+        self._oldest_open = script(redis, _OLDEST_OPEN)
 
-    async def start(self, build_id: str, worker: str) -> Attempt | None:
-        """Begin the next attempt at a build; None if the build has ended."""
-        if not (reply := await self._start(args=[build_id, worker])):
+    async def start(self, build_id: str, worker: str, lane: str = "cpu", lease_seconds: float = 0) -> Attempt | None:
+        """Begin the next attempt at a build; None if it has ended, or a worker of another lane has it and is alive.
+
+        Within a lane, the queue itself sees to it that only a lost build is delivered again.
+        """
+        lease = round(1000 * (lease_seconds + OFFER_EVERY_SECONDS))
+        if not (reply := await self._start(args=[build_id, worker, lane, lease])):
             return None
         number, spec, compiler = reply
         return Attempt(build_id, number, BuildSpec.model_validate_json(spec), compiler.decode())
@@ -95,6 +117,6 @@ class Builds:
         packed = await self._redis.hget(keys.dumps(build_id), stage)
         return zlib.decompress(packed).decode() if isinstance(packed, bytes) else None
 
-    async def oldest_open(self, count: int) -> list[str]:
-        found = await self._redis.zrange(keys.OPEN_BUILDS, 0, count - 1)
-        return [build_id.decode() for build_id in found if isinstance(build_id, bytes)]
+    async def oldest_open(self, count: int, targets: Sequence[str]) -> list[str]:
+        """Of the builds for these targets. The search past the others is bounded."""
+        return [build_id.decode() for build_id in await self._oldest_open(args=[count, *targets])]

@@ -1,48 +1,63 @@
 """Opening the store."""
 
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from urllib.parse import urlsplit
 
 from redis import RedisError
 from redis.asyncio import BlockingConnectionPool, Redis
 
-from api_schemas.jobs import BuildSpec, Job
+from api_schemas.jobs import BuildSpec, Job, WorkerInfo
 from store import keys
 from store.blobs import Blobs
 from store.builds import Builds
 from store.changes import Changes
 from store.errors import StoreError, StoreUnreachable
 from store.jobs import Jobs
+from store.offers import LANES, Offers
 from store.queue import Queue, open_queue
 
 _REQUEUED_AT_ONCE = 100
 
 
 class Store:
-    def __init__(self, redis: Redis, queue: Queue) -> None:
+    def __init__(self, redis: Redis, queues: Mapping[str, Queue]) -> None:
         self.redis = redis
-        self.queue = queue
+        self.queues = queues
+        self.offers = Offers(redis)
         self.changes = Changes(redis)
         self.blobs = Blobs(redis)
         self.builds = Builds(redis)
         self.jobs = Jobs(redis, self.changes)
 
-    async def submit(self, spec: BuildSpec, compiler: str, name: str | None, labels: Mapping[str, str]) -> Job:
+    async def submit(
+        self,
+        spec: BuildSpec,
+        compiler: str,
+        name: str | None,
+        labels: Mapping[str, str],
+        offer_seconds: float | None = None,
+    ) -> Job:
         """Record a job, and queue its build if that is still to do."""
-        job = await self.jobs.record(spec, compiler, name, labels)
+        job = await self.jobs.record(spec, compiler, name, labels, offer_seconds)
         if job.state == "queued":
             with suppress(RedisError):  # the job is accepted all the same: see `requeue_stranded`
-                await self.queue.add(job.build)
+                for lane in await self.offers.lanes_for(spec.target):
+                    await self.queues[lane].add(job.build)
         return job
 
-    async def requeue_stranded(self) -> None:
-        """Queue open builds that have no message, as after a crash between recording a job and queueing it.
+    async def requeue_stranded(self, lane: str) -> None:
+        """Queue open builds that have no message in the lane, as after a crash between recording a job and queueing it.
 
         Only the oldest are looked at; a stranded build becomes one of them as the others end.
         """
-        for build_id in await self.builds.oldest_open(_REQUEUED_AT_ONCE):
-            await self.queue.add(build_id)
+        for build_id in await self.builds.oldest_open(_REQUEUED_AT_ONCE, LANES[lane]):
+            await self.queues[lane].add(build_id)
+
+    async def workers(self) -> list[WorkerInfo]:
+        """Those that have sent a heartbeat in the last few seconds."""
+        alive = [worker for queue in self.queues.values() for worker in await queue.workers()]
+        return sorted(alive, key=lambda worker: worker.name)
 
 
 @asynccontextmanager
@@ -60,8 +75,8 @@ async def open_store(url: str) -> AsyncIterator[Store]:
             await _check_format(redis)
         except RedisError as error:
             raise StoreUnreachable(f"cannot use the Redis at {without_secrets(url)}: {error}") from error
-        async with open_queue(url) as queue:
-            store = Store(redis, queue)
+        async with AsyncExitStack() as stack:
+            store = Store(redis, {lane: await stack.enter_async_context(open_queue(url, lane)) for lane in LANES})
             try:
                 yield store
             finally:

@@ -13,5 +13,9 @@ class MissingBlob(LookupError):
     """No blob has this digest."""
 
 
+class NotOffered(LookupError):
+    """No worker has offered the target lately."""
+
+
 class DamagedBlob(ValueError):
     """Bytes do not have the digest that they go by."""

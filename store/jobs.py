@@ -17,7 +17,7 @@ from api_schemas.jobs import BuildSpec, Job, JobPage
 from store import keys
 from store.cache_key import cache_key
 from store.changes import Changes
-from store.errors import MissingBlob
+from store.errors import MissingBlob, NotOffered
 from store.scripts import script
 
 _SCAN_STEP = 100
@@ -39,18 +39,22 @@ return jobs
 """
 
 _SUBMIT = """
-local id, new_build, key, spec, compiler, about = unpack(ARGV, 1, 6)
+local id, new_build, key, spec, compiler, about, target, period = unpack(ARGV, 1, 8)
 if redis.call('EXISTS', JOB .. id) == 1 then return read_job(id) end
 
 local build = redis.call('GET', CACHE .. key)
 local found = build and redis.call('HMGET', BUILD .. build, 'state', 'artifact') or {}
 local cached = found[1] == 'succeeded' and redis.call('EXISTS', BLOB .. found[2]) == 1
+if not cached and period ~= '' and now() - (redis.call('ZSCORE', OFFERS, target) or 0) > tonumber(period) then
+    return false
+end
 if not cached and not is_open(found[1]) then
-    for i = 7, #ARGV do
+    for i = 9, #ARGV do
         if redis.call('EXISTS', BLOB .. ARGV[i]) == 0 then return ARGV[i] end
     end
     build = new_build
     redis.call('HSET', BUILD .. build, 'state', 'queued', 'spec', spec, 'compiler', compiler, 'cache_key', key)
+    redis.call('HSET', BUILD .. build, 'target', target)
     redis.call('ZADD', OPEN_BUILDS, now(), build)
     redis.call('SET', CACHE .. key, build)
 end
@@ -67,16 +71,26 @@ class Jobs:
         self._read = script(redis, _READ_JOB + _READ)
         self._submit = script(redis, _READ_JOB + _SUBMIT)
 
-    async def record(self, spec: BuildSpec, compiler: str, name: str | None, labels: Mapping[str, str]) -> Job:
+    async def record(
+        self,
+        spec: BuildSpec,
+        compiler: str,
+        name: str | None,
+        labels: Mapping[str, str],
+        offer_seconds: float | None = None,
+    ) -> Job:
         """Add a job, on the cached or open build of its spec if there is one, else on a new build.
 
         Raises MissingBlob, and records nothing, if a build is needed and the module or one of its files is not stored.
+        Raises NotOffered if a worker is needed, and none has offered the target within `offer_seconds`.
         """
         job_id, build_id = uuid.uuid4().hex, uuid.uuid4().hex
         about = json.dumps({"name": name, "labels": labels})
-        reply = await self._submit(
-            args=[job_id, build_id, cache_key(spec, compiler), spec.model_dump_json(), compiler, about, *spec.blobs]
-        )
+        build = [build_id, cache_key(spec, compiler), spec.model_dump_json(), compiler]
+        period = "" if offer_seconds is None else str(round(1000 * offer_seconds))
+        reply = await self._submit(args=[job_id, *build, about, spec.target, period, *spec.blobs])
+        if reply is None:
+            raise NotOffered(spec.target)
         if isinstance(reply, bytes):
             raise MissingBlob(reply.decode())
         return _parse_job(*reply)

@@ -12,6 +12,12 @@ JOB_SEQUENCE = "shardforge:job-sequence"
 OPEN_BUILDS = "shardforge:open-builds"
 CHANGES = "shardforge:changes"
 QUEUE = "shardforge:queue"
+OFFERS = "shardforge:offers"
+WORKERS = "shardforge:workers"
+
+
+def queue(lane: str) -> str:
+    return QUEUE if lane == "cpu" else f"{QUEUE}-{lane}"
 
 
 def job(job_id: str) -> str:

@@ -12,13 +12,16 @@ from docket import Docket, Worker
 
 from api_schemas.jobs import WorkerInfo
 from store import keys
+from store.offers import LANES
 
 _MOST_CONCURRENT_ADDS = 32
 
 
 class Queue:
-    def __init__(self, docket: Docket) -> None:
-        self._docket = docket
+    """One lane."""
+
+    def __init__(self, docket: Docket, lane: str) -> None:
+        self._docket, self._lane = docket, lane
         self._handle: Callable[[str], Awaitable[None]] | None = None
         self._adding = asyncio.Semaphore(_MOST_CONCURRENT_ADDS)  # a burst must not exhaust pydocket's connections
 
@@ -53,11 +56,11 @@ class Queue:
 
     async def workers(self) -> list[WorkerInfo]:
         """The workers that have sent a heartbeat in the last few seconds."""
-        alive = sorted(await self._docket.workers(), key=lambda worker: worker.name)
-        return [WorkerInfo(name=worker.name, last_seen=worker.last_seen) for worker in alive]
+        alive, targets = await self._docket.workers(), list(LANES[self._lane])
+        return [WorkerInfo(name=worker.name, last_seen=worker.last_seen, targets=targets) for worker in alive]
 
 
 @asynccontextmanager
-async def open_queue(url: str) -> AsyncIterator[Queue]:
-    async with Docket(name=keys.QUEUE, url=url, execution_ttl=timedelta(0)) as docket:
-        yield Queue(docket)
+async def open_queue(url: str, lane: str) -> AsyncIterator[Queue]:
+    async with Docket(name=keys.queue(lane), url=url, execution_ttl=timedelta(0)) as docket:
+        yield Queue(docket, lane)

@@ -11,6 +11,7 @@ local JOB, BUILD, DUMPS = '{keys.job("")}', '{keys.build("")}', '{keys.dumps("")
 local CACHE, BLOB = '{keys.cache("")}', '{keys.blob("")}'
 local JOBS, JOB_SEQUENCE = '{keys.JOBS}', '{keys.JOB_SEQUENCE}'
 local OPEN_BUILDS, CHANGES = '{keys.OPEN_BUILDS}', '{keys.CHANGES}'
+local OFFERS, WORKERS = '{keys.OFFERS}', '{keys.WORKERS}'
 
 local function now()
     local time = redis.call('TIME')

@@ -19,7 +19,8 @@ from api_schemas.jobs import BuildSpec, StageTiming
 from api_schemas.manifest import Manifest
 from api_schemas.problems import internal_error
 from api_schemas.sources import Source
-from compiler.fingerprint import fingerprint
+from api_schemas.targets import TARGETS
+from compiler.fingerprint import fingerprint_for
 from compiler.pipeline import StageReport, compile_module, warm_up
 from worker import messages
 from worker.failures import OUT_OF_MEMORY_STATUS, out_of_memory
@@ -48,7 +49,7 @@ def main(memory_bytes: int, dump_bytes: int) -> None:
 
     warm_up()
     importlib.import_module("compiler.frontend.onnx")  # which the pipeline leaves until a model comes
-    ready = Ready(fingerprint())
+    ready = Ready({target: fingerprint_for(target) for target in TARGETS})
     warm_size = _address_space()
     _limit_address_space(warm_size + memory_bytes)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -19,7 +19,8 @@ _PIECE_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Ready:
-    fingerprint: str
+    fingerprints: dict[str, str]
+    """By target."""
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 from api_schemas.diagnostics import Diagnostic
 from api_schemas.jobs import BlobInfo, BuildSpec
+from api_schemas.targets import CPU_TARGETS
 from store.blobs import Blobs
 from store.errors import DamagedBlob, MissingBlob
 from store.tether import start_tethered
@@ -38,7 +39,7 @@ class _Child:
     process: asyncio.subprocess.Process
     tasks: asyncio.StreamWriter
     replies: asyncio.StreamReader
-    fingerprint: str
+    fingerprints: Mapping[str, str]
 
 
 class Sandbox:
@@ -48,9 +49,9 @@ class Sandbox:
         self._settings = settings
         self._child = asyncio.create_task(self._start_child())
 
-    async def ready(self) -> str:
-        """Wait for a live child, and return the fingerprint of its compiler."""
-        return (await self._live_child()).fingerprint
+    async def ready(self, target: str = CPU_TARGETS[0]) -> str:
+        """Wait for a live child, and return the fingerprint of its compiler for a target."""
+        return (await self._live_child()).fingerprints.get(target, "")
 
     async def compile(self, spec: BuildSpec, blobs: Blobs, on_stage: OnStage) -> Result:
         """Takes the module and its files from `blobs`, and puts the artifact there."""
@@ -111,7 +112,7 @@ class Sandbox:
         except BaseException:
             await _kill(process)
             raise
-        return _Child(process, process.stdin, process.stdout, ready.fingerprint)
+        return _Child(process, process.stdin, process.stdout, ready.fingerprints)
 
 
 async def _send_task(tasks: asyncio.StreamWriter, spec: BuildSpec, blobs: Blobs) -> bool:

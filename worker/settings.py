@@ -3,6 +3,9 @@
 from pydantic import ByteSize, Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from api_schemas.targets import CPU_TARGETS, TARGETS
+from compiler.fingerprint import has_cuda_tools
+
 
 class WorkerSettings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="SHARDFORGE_", env_ignore_empty=True, frozen=True)
@@ -13,3 +16,8 @@ class WorkerSettings(BaseSettings):
     max_attempts: int = Field(default=3, ge=1)
     lease_seconds: float = Field(default=10, ge=1, le=86400)
     drain_seconds: float = Field(default=10, ge=0, allow_inf_nan=False)
+    offer_cuda: bool = True
+
+    def targets(self) -> tuple[str, ...]:
+        """Those that a worker of this installation offers."""
+        return TARGETS if self.offer_cuda and has_cuda_tools() else CPU_TARGETS

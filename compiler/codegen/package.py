@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from api_schemas.jobs import digest_of
 from api_schemas.manifest import FunctionInfo, Manifest
 from compiler.codegen.weights import Weights
-from compiler.fingerprint import fingerprint
+from compiler.fingerprint import fingerprint_for
 from compiler.ir.graph import Module
 
 _WEIGHTS = "weights.safetensors"
@@ -26,7 +26,7 @@ def package(
         if weights.size:
             checksums[_WEIGHTS] = _write_weights(writer, weights)
         manifest = Manifest(
-            compiler=fingerprint(),
+            compiler=fingerprint_for(target),
             target=target,
             files=checksums,
             meshes=list(module.meshes),

@@ -10,13 +10,14 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import StringConstraints
 from redis import RedisError
 
+from api_schemas.diagnostics import CompileError, Diagnostic
 from api_schemas.jobs import BuildSpec, Job, JobPage, JobRequest, JobState
 from api_schemas.options import CompileOptions
-from api_schemas.targets import resolve_target
+from api_schemas.targets import CUDA_TARGETS, resolve_target
 from service.bodies import Enclosed, contents, job_request
 from service.context import Context, context_of
 from service.downloads import ZIP_MEDIA_TYPE, zip_response
-from store.errors import MissingBlob
+from store.errors import MissingBlob, NotOffered
 
 _LONGEST_WAIT_SECONDS = 300
 
@@ -65,6 +66,7 @@ async def submit_job(request: Request, response: Response) -> Job:
 
 async def _submit(context: Context, asked: JobRequest, enclosed: Enclosed) -> Job:
     store, default_target = context.store, context.settings.default_target
+    offer_seconds = context.settings.offer_seconds
     assert asked.module.blob
     spec = BuildSpec(
         module=asked.module.blob,
@@ -77,11 +79,18 @@ async def _submit(context: Context, asked: JobRequest, enclosed: Enclosed) -> Jo
     unstored = dict(enclosed)
     while True:
         try:
-            return await store.submit(spec, context.compiler, asked.name, asked.labels)
+            return await store.submit(spec, context.compiler, asked.name, asked.labels, offer_seconds)
+        except NotOffered:
+            raise _not_offered(spec.target, offer_seconds) from None
         except MissingBlob as missing:
             if (digest := missing.args[0]) not in unstored:
                 raise HTTPException(422, f"there is no such blob; first PUT it to /v1/blobs/{digest}") from None
         await store.blobs.put_stream(contents(unstored.pop(digest)))
+
+
+def _not_offered(target: str, seconds: float) -> CompileError:
+    hint = "start a worker" + " that has the cuda extra: pip install 'shardforge[cuda]'" * (target in CUDA_TARGETS)
+    return CompileError([Diagnostic(message=f"no worker has offered {target} in the last {seconds:g} s", hint=hint)])
 
 
 @router.get("")

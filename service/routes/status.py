@@ -12,13 +12,16 @@ router = APIRouter(tags=["status"])
 
 @router.get("/v1/targets")
 async def list_targets(request: Request) -> TargetList:
-    return TargetList(targets=list(TARGETS), default=context_of(request).settings.default_target)
+    context = context_of(request)
+    offered = await context.store.offers.targets(context.settings.offer_seconds)
+    others = [target for target in TARGETS if target not in offered]
+    return TargetList(targets=offered, unavailable=others, default=context.settings.default_target)
 
 
 @router.get("/v1/workers")
 async def list_workers(request: Request) -> WorkerList:
     """The workers that are warm and have sent a heartbeat in the last ten seconds."""
-    return WorkerList(workers=await context_of(request).store.queue.workers())
+    return WorkerList(workers=await context_of(request).store.workers())
 
 
 @router.get("/healthz")

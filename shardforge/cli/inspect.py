@@ -117,7 +117,10 @@ def describe_type(value: ValueInfo) -> str:
 
 
 def _print_summary(page: Page, manifest: Manifest) -> None:
-    page.line(f"target {manifest.target}, format {manifest.format_version}, files {', '.join(manifest.files)}")
+    kernel_files = [name for name in manifest.files if name.endswith((".cu", ".ptx", ".cubin"))]
+    files = [name for name in manifest.files if name not in kernel_files]
+    files += [f"and {len(kernel_files)} of kernels"] * bool(kernel_files)
+    page.line(f"target {manifest.target}, format {manifest.format_version}, files {', '.join(files)}")
     for index, mesh in enumerate(manifest.meshes):
         axes = f" ({', '.join(mesh.axes)})" if mesh.axes else ""
         page.line(f"mesh[{index}]: shape {'x'.join(map(str, mesh.shape))}{axes}, devices {runs(mesh.device_ids)}")

@@ -1,11 +1,18 @@
-"""The tables of `shardforge run --profile`."""
+"""The tables of `shardforge run`: its profile, and the simulator's counts."""
+
+from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import astuple
+from typing import TYPE_CHECKING
 
 from api_schemas.manifest import KernelInfo
 from shardforge.cli.inspect import kernel_cells
 from shardforge.cli.page import Page
+
+if TYPE_CHECKING:
+    from shardforge.simulator import Counts
 
 
 def print_profile(kernels: Sequence[KernelInfo], launches: Sequence[float]) -> None:
@@ -26,4 +33,12 @@ def print_profile(kernels: Sequence[KernelInfo], launches: Sequence[float]) -> N
     groups = [*sorted(by_schedule.items(), key=lambda group: -sum(group[1])), ("all", launches)]
     page.table(
         (*headings, "launches", "schedule"), [(*time_cells(sum(times)), len(times), name) for name, times in groups]
+    )
+
+
+def print_counts(kernels: Sequence[KernelInfo], launches: Sequence[Counts | None]) -> None:
+    """The accesses of each launch that ran."""
+    Page(cuts_tables=False).table(
+        ("global", "uncoalesced", "shared", "bank conflicts", "kernel", "schedule", "ops"),
+        [(*astuple(counts), *kernel_cells(kernel)) for kernel, counts in zip(kernels, launches, strict=True) if counts],
     )

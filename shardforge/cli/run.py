@@ -12,7 +12,7 @@ from shardforge.cli import arrays
 from shardforge.cli.exits import fail, prepare_output, using_file
 from shardforge.cli.inspect import ArtifactPath, open_artifact, parse_sizes
 from shardforge.cli.launcher import TransportName, as_one_job, launched_processes
-from shardforge.cli.profile import print_profile
+from shardforge.cli.profile import print_counts, print_profile
 from shardforge.runtime.arrays import Array
 from shardforge.runtime.program import DriverName
 
@@ -74,7 +74,7 @@ def run_command(
             given = _arrays(params, inputs, size or [], announce=is_first)
             arguments = arrays.assemble(params, iter(given))
             started = time.perf_counter()
-            returned = function(*arguments)
+            returned, readings = function.observe(*arguments) if driver == "simulator" else (function(*arguments), None)
             seconds = time.perf_counter() - started
             # The first call has warmed the memory and the threads. Its caches are used, so this one gets new ones.
             launches = function.profile(*arrays.assemble(params, iter(given))) if profile else []
@@ -89,7 +89,11 @@ def run_command(
                 arrays.write_arrays(outputs, results)
         for name, array in results.items():
             print(f"{name}: {arrays.summarize(array)}")
-        print(f"{entry} took {1000 * seconds:.2f} ms, with the preparation of its weights")
+        print(
+            f"{entry} took {1000 * seconds:.2f} ms{' to simulate' * bool(readings)}, with the preparation of its weights"
+        )
+        if readings:
+            print_counts(function.info.kernels, readings.counts)
         if profile:
             print_profile(function.info.kernels, launches)
 

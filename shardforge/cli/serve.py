@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 from pydantic import ValidationError
 
+from api_schemas.targets import TARGETS
 from shardforge.cli.exits import Status, fail
 
 if TYPE_CHECKING:
@@ -67,7 +68,8 @@ def serve_command(
         fail("--redis-listen opens the private Redis, and with --redis-url there is none")
     settings = _read_settings(ServiceSettings)
     count = min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_WORKERS) if workers is None else workers
-    grace_seconds = _read_settings(WorkerSettings).drain_seconds + 5
+    worker_settings = _read_settings(WorkerSettings)
+    has_all_workers = count and not redis_url and not redis_listen
     redis_address = _split_address(redis_listen) if redis_listen else None
     try:
         with ExitStack() as stack:
@@ -76,7 +78,8 @@ def serve_command(
 
             from service.server import Workers, run_service  # slow, so only once nothing stands in the way
 
-            crew = Workers(count, _WORKER_COMMAND, grace_seconds)
+            targets = worker_settings.targets() if has_all_workers else TARGETS
+            crew = Workers(count, _WORKER_COMMAND, worker_settings.drain_seconds + 5, targets)
             _run_until_signalled(lambda stop, hurry: run_service(listener, redis, crew, settings, stop, hurry))
     except (CannotListen, StoreError) as error:
         fail(error, Status.UNREACHABLE if isinstance(error, StoreUnreachable) else Status.WRONG_USAGE)

@@ -49,7 +49,7 @@ class Function:
 
     def profile(self, /, *args: Any, **kwargs: Any) -> list[float]:
         """Makes a call, and gives the seconds that each of `info.kernels` took on the first rank of this process."""
-        return self._read(args, kwargs).seconds
+        return self.observe(*args, **kwargs)[1].seconds
 
     def count(self, /, *args: Any, **kwargs: Any) -> list[Counts | None]:
         """Makes a call in the simulator, and gives what it counted in each of `info.kernels` on the first rank.
@@ -58,12 +58,13 @@ class Function:
         """
         if not self._entry.is_simulated:
             raise ValueError('only the simulator counts accesses: load a CUDA artifact with driver="simulator"')
-        return self._read(args, kwargs).counts
+        return self.observe(*args, **kwargs)[1].counts
 
-    def _read(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Readings:
+    def observe(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Readings]:
+        """The results of a call, along with what `profile` and `count` would say of it."""
         launches = len(self.info.kernels)
-        self._measure_and_call(args, kwargs, readings := Readings([0.0] * launches, [None] * launches))
-        return readings
+        readings = Readings([0.0] * launches, [None] * launches)
+        return self._measure_and_call(args, kwargs, readings), readings
 
     def _measure_and_call(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], readings: Readings | None = None

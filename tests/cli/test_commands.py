@@ -117,6 +117,17 @@ def test_run_without_inputs_makes_up_the_same_ones_each_time_and_says_so(artifac
     assert first[:2] == second[:2]
 
 
+def test_run_simulates_a_cuda_artifact_and_prints_its_counts():
+    assert cli("compile", "model.py", "--target=cuda:sm_86", "--mesh=mesh.json").exit_code == 0
+    np.savez("given.npz", x=X, w=W)
+    done = cli("run", "model.zip", "--driver=simulator", "--inputs=given.npz", "--outputs=out.npz")
+    np.testing.assert_array_equal(np.load("out.npz")["out0"], X @ W)
+    (counts,) = shardforge.load("model.zip", driver="simulator")["main"].count(X, W)
+    assert "uncoalesced  shared  bank conflicts" in done.stdout
+    assert done.stdout.splitlines()[-1].split()[:2] == [str(counts.global_accesses), str(counts.uncoalesced_accesses)]
+    assert "files plan.json, and 9 of kernels" in cli("inspect", "model.zip").stdout
+
+
 def test_run_flattens_tuples_and_takes_shapes():
     source = """
 @I.ir_module

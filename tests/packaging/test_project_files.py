@@ -7,6 +7,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from compiler.fingerprint import CUDA_TOOLS
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -20,8 +22,13 @@ def test_the_lock_files_pin_what_pyproject_asks_for_and_hold_nothing_else():
             assert pinned and pinned in asked.specifier, f"{asked} is not in {lock}.txt: run `make lock`"
 
 
+def test_the_fingerprint_knows_the_versions_of_the_cuda_extra():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert extras["cuda"] == [f"{name}=={version}" for name, version in CUDA_TOOLS.items()]
+
+
 def test_the_demo_runs():
     done = subprocess.run([sys.executable, ROOT / "examples" / "demo.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    for words in ("mesh[0]:S[1]", "all_reduce", "GFLOP/s", "a cache hit", "Stopped the service"):
+    for words in ("mesh[0]:S[1]", "all_reduce", "GFLOP/s", "a cache hit", "in the simulator", "Stopped the service"):
         assert words in done.stdout

@@ -6,7 +6,7 @@ from api_schemas.diagnostics import Diagnostic
 from api_schemas.jobs import BuildSpec, StageTiming, digest_of
 from store import keys
 from store.cache_key import cache_key
-from store.errors import MissingBlob
+from store.errors import MissingBlob, NotOffered
 
 pytestmark = pytest.mark.anyio
 
@@ -98,13 +98,48 @@ async def test_failures_lost_artifacts_and_the_work_of_another_compiler_are_buil
 async def test_a_build_that_was_recorded_but_never_queued_is_found(store, submit):
     job = await store.jobs.record(spec(), "v1", None, {})
     delivered = asyncio.Queue()
-    await store.requeue_stranded()
-    await store.requeue_stranded()
+    await store.requeue_stranded("cpu")
+    await store.requeue_stranded("cpu")
     assert await store.redis.xlen(f"{keys.QUEUE}:stream") == 1
-    consumer = asyncio.create_task(store.queue.consume("worker", 10, delivered.put))
+    consumer = asyncio.create_task(store.queues["cpu"].consume("worker", 10, delivered.put))
     assert await asyncio.wait_for(delivered.get(), 60) == job.build
     consumer.cancel()
     await asyncio.wait([consumer])
+
+
+async def test_a_build_goes_into_each_lane_that_can_serve_it(store, submit):
+    async def lengths():
+        return [await store.redis.xlen(f"{keys.queue(lane)}:stream") for lane in ("cpu", "cuda")]
+
+    await store.submit(spec(target="cuda"), "v1", None, {})
+    await store.requeue_stranded("cpu")
+    assert await lengths() == [0, 1]
+    await submit()
+    assert await lengths() == [1, 2]
+    await store.offers.renew("worker", "cuda")
+    await store.submit(spec(mesh="3"), "v1", None, {})
+    assert await lengths() == [1, 3]
+
+
+async def test_another_lane_takes_a_build_over_only_from_a_silent_worker(store, submit):
+    job = await submit()
+    await store.offers.renew("first", "cuda")
+    assert (await store.builds.start(job.build, "first", "cuda", 10)).number == 1
+    assert await store.builds.start(job.build, "second", "cpu", 10) is None
+    await store.redis.zincrby(keys.WORKERS, -12_000, "cuda first")
+    assert (await store.builds.start(job.build, "second", "cpu", 10)).number == 2
+
+
+async def test_a_target_that_is_no_longer_offered_is_served_only_from_the_cache(store, submit):
+    await succeed(store, await submit())
+    await store.offers.renew("worker", "cpu")
+    await store.redis.zincrby(keys.OFFERS, -30_000, spec().target)
+    assert (await store.submit(spec(mesh="3"), "v1", None, {}, offer_seconds=60)).state == "queued"
+    assert (await store.submit(spec(), "v1", None, {}, offer_seconds=20)).cached
+    for refused, seconds in ((spec(mesh="3"), 20), (spec(target="cuda"), 60)):
+        with pytest.raises(NotOffered):
+            await store.submit(refused, "v1", None, {}, offer_seconds=seconds)
+    assert await store.redis.zcard(keys.JOBS) == 3
 
 
 async def test_a_follower_is_woken_by_each_change(store, submit, monkeypatch):

@@ -16,7 +16,7 @@ async def put_and_kill(directory, data):
     with local_redis(directory) as redis:
         process = await redis.start()
         async with open_store(redis.url) as store:
-            await store.queue.add("a build")
+            await store.queues["cpu"].add("a build")
             await store.redis.bgrewriteaof()
             while (await store.redis.info("persistence"))["aof_rewrite_in_progress"]:
                 await asyncio.sleep(0.02)

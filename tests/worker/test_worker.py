@@ -8,9 +8,12 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import httpx
 import pytest
 from redis import AuthenticationError, Redis
 
+import shardforge
+from api_schemas.targets import CPU_TARGETS, CUDA_TARGETS
 from store import keys
 from tests.service import modules
 from tests.service.processes import descendants, eventually, is_alive
@@ -57,6 +60,32 @@ def test_a_remote_worker_takes_jobs_and_finishes_the_one_in_hand_when_stopped(fa
     assert (worker.returncode, client.job(job).state) == (0, "succeeded")
     assert url.rpartition("@")[2] in log
     assert url.rpartition("@")[0] not in log
+
+
+def test_a_cuda_job_waits_for_a_worker_that_can_compile_it(farm, tmp_path):
+    client, url, add_worker = farm
+    job = client.submit(text := modules.fresh(), target="cuda")
+    add_worker(SHARDFORGE_OFFER_CUDA="false")
+    assert client.compile(modules.fresh()).info.target in CPU_TARGETS
+    assert client.job(job).state == "queued"
+
+    able = add_worker(SHARDFORGE_KERNEL_CACHE=str(tmp_path / "kernels"), SHARDFORGE_COMPILE_MEMORY="2GiB")
+    assert client.download(client.wait(job, timeout=100)).data == shardforge.compile(text, target="cuda").data
+    assert Redis.from_url(url).hget(keys.build(job.build), "worker").decode().endswith(f"#{able.pid}")
+    assert client.submit(text, target="cuda").cached
+    assert any((tmp_path / "kernels").iterdir())
+
+
+def test_a_service_whose_own_workers_lack_cuda_refuses_it_at_once(start_service):
+    service, client = start_service("--workers=1", offer_cuda=False, offer_seconds=30)
+    with pytest.raises(shardforge.CompileError, match="no worker has offered cuda:sm_90 in the last 30 s"):
+        client.submit(modules.fresh(), target="cuda:sm_90")
+    assert client.compile(modules.fresh()).info.target in CPU_TARGETS
+    service.wait_for_workers(1)
+    with httpx.Client(base_url=service.url, trust_env=False) as http:
+        listed, (worker,) = http.get("/v1/targets").json(), http.get("/v1/workers").json()["workers"]
+    assert listed["targets"] == worker["targets"] == list(CPU_TARGETS)
+    assert listed["unavailable"] == list(CUDA_TARGETS)
 
 
 def test_the_job_of_a_killed_worker_goes_to_another(farm):

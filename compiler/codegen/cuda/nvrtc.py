@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from compiler.errors import UserError
+from compiler.fingerprint import CUDA_TOOLS
 
-TOOLS = ("nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cuda-cccl", "nvidia-cuda-crt", "nvidia-cutlass")
-_FLAGS = ("-std=c++17", "--ptxas-options=-v")
+_FLAGS = ("-std=c++17", "--ptxas-options=-v", "--no-cache")
+"""For a cache of its own NVRTC would start the driver, which a process that only compiles has no use for."""
 _CACHED_BYTES = 1 << 30
 
 
@@ -43,7 +44,7 @@ class Binary:
 def tool_versions() -> tuple[str, ...]:
     """Raises `UserError` if they are not all installed."""
     try:
-        return tuple(f"{name}=={metadata.version(name)}" for name in (*TOOLS, "cuda-bindings"))
+        return tuple(f"{name}=={metadata.version(name)}" for name in CUDA_TOOLS)
     except metadata.PackageNotFoundError as error:
         raise UserError(
             f"compiling for CUDA needs the package {error.name}", "pip install 'shardforge[cuda]'"

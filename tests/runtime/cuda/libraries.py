@@ -1,8 +1,10 @@
 """Builds shared libraries whose every function is answered by a Python object."""
 
 import atexit
+import contextlib
 import ctypes
 import functools
+import gc
 import importlib.util
 import inspect
 import subprocess
@@ -34,6 +36,18 @@ def require(holds, rule):
         raise AssertionError(rule)
 
 
+@contextlib.contextmanager
+def _without_collection():
+    """A finaliser would call the library in the middle of one of its functions, which native code never sees."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Library:
     """Once it is loaded, whoever asks for its name gets it. A method gets the function's arguments as unsigned words;
     one that is annotated `int` has only 32 bits. A broken rule fails the call, and is noted in `violations`.
@@ -60,7 +74,7 @@ class Library:
     def _dispatch(self, name, words):
         name = name.decode()
         try:
-            with self.lock:
+            with self.lock, _without_collection():
                 self.calls.append(name)
                 require(name in self._widths, "the stand-in has no such function")
                 getattr(self, name)(*(words[at] % 2**bits for at, bits in enumerate(self._widths[name])))

@@ -12,6 +12,7 @@ import pytest
 import shardforge
 from api_schemas.jobs import digest_of
 from api_schemas.targets import CUDA_TARGETS
+from compiler import fingerprint
 from compiler.codegen.cuda.formulas import Formulas
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Symbol
@@ -34,6 +35,14 @@ def value_of(node, n):
     formulas = Formulas()
     size = formulas.size(as_index(node) + N)
     return Scope(formulas.table, {"n": n})(size) - n
+
+
+def test_other_versions_of_the_tools_are_another_compiler(monkeypatch):
+    assert compiled(DOUBLE).info.compiler == fingerprint.fingerprint()
+    monkeypatch.setattr(fingerprint.metadata, "version", lambda name: "99")
+    assert (
+        fingerprint.fingerprint_for("cpu:aarch64") == fingerprint.fingerprint() != fingerprint.fingerprint_for("cuda")
+    )
 
 
 def test_every_target_has_its_gpu():

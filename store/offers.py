@@ -1,0 +1,60 @@
+"""Which workers there are, and which targets they offer.
+
+A worker takes its builds from one lane of the queue, by the targets that it can compile. A build goes into every lane
+that can serve it, and belongs to the first worker that starts it.
+"""
+
+from collections.abc import Collection, Iterable
+
+from redis.asyncio import Redis
+
+from api_schemas.targets import CPU_TARGETS, TARGETS
+from store import keys
+from store.scripts import script
+
+LANES = {"cpu": CPU_TARGETS, "cuda": TARGETS}
+OFFER_EVERY_SECONDS = 1
+
+_LISTED_MILLISECONDS = 86_400_000
+"""A worker that has been silent for this long is forgotten. No lease is longer."""
+_PRESENT_MILLISECONDS = 10_000
+
+_OFFER = f"""
+local time = now()
+for i = 2, #ARGV do redis.call('ZADD', OFFERS, time, ARGV[i]) end
+if ARGV[1] == '' then return end
+redis.call('ZADD', WORKERS, time, ARGV[1])
+redis.call('ZREMRANGEBYSCORE', WORKERS, '-inf', time - {_LISTED_MILLISECONDS})
+"""
+
+_SINCE = "return redis.call('ZRANGEBYSCORE', KEYS[1], now() - ARGV[1], '+inf')"
+
+
+def lane_for(targets: Collection[str]) -> str:
+    """The lane of a worker that can compile these."""
+    return max((lane for lane in LANES if set(LANES[lane]) <= set(targets)), key=lambda lane: len(LANES[lane]))
+
+
+class Offers:
+    def __init__(self, redis: Redis) -> None:
+        self._offer = script(redis, _OFFER)
+        self._since = script(redis, _SINCE)
+
+    async def renew(self, worker: str, lane: str) -> None:
+        await self._offer(args=[f"{lane} {worker}", *LANES[lane]])
+
+    async def expect(self, targets: Iterable[str]) -> None:
+        """Count them as offered now, so that workers have a whole period to come."""
+        await self._offer(args=["", *targets])
+
+    async def targets(self, seconds: float) -> list[str]:
+        """Those that have been offered within so many seconds."""
+        offered = await self._since([keys.OFFERS], [round(1000 * seconds)])
+        return [target for target in TARGETS if target.encode() in offered]
+
+    async def lanes_for(self, target: str) -> list[str]:
+        """Those that can serve it and have a worker; or, if none has, all that can."""
+        workers = await self._since([keys.WORKERS], [_PRESENT_MILLISECONDS])
+        present = {name.decode().partition(" ")[0] for name in workers}
+        able = [lane for lane, targets in LANES.items() if target in targets]
+        return [lane for lane in able if lane in present] or able
