@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from compiler.ir.axes import merge_axes, split_axes
+from compiler.ir.dtypes import DType
 from compiler.ir.index import Axis, Symbol
 from compiler.ir.nests import Fill, Nest, Store
 from compiler.ir.node import Node, find, rebuild, replace, rewrite, substitute, walk
 from compiler.ir.reductions import Reduction
-from compiler.ir.scalar import TRUE, Buffer, Checked, Expr, Load, Lookup, Select, in_range
+from compiler.ir.scalar import TRUE, Apply, Buffer, Checked, Expr, Load, Lookup, Select, in_range
 from compiler.ir.shapes import estimate, flatten, stride
 from compiler.ir.stages import Stage
 
@@ -74,8 +75,13 @@ def _guarded_loads(values: tuple[Expr, ...]) -> set[Load]:
     """The loads that may be out of bounds: those under a guard, and those whose indices come from data."""
     arms: list[Expr] = [load for load in find(values, Load) if find(load.indices, Lookup)]
     for node in walk(values):
-        if isinstance(node, Select | Checked):
-            arms += (node.if_true, node.if_false) if isinstance(node, Select) else (node.value,)
+        match node:
+            case Select():
+                arms += node.if_true, node.if_false
+            case Checked():
+                arms.append(node.value)
+            case Apply(type=DType.BOOL, primitive="and" | "or"):
+                arms += node.operands  # either may decide the result alone
     return set(find(tuple(arms), Load))
 
 

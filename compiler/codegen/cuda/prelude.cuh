@@ -44,6 +44,9 @@ INLINE f32 smaller(f32 x, f32 y) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"
 template <class T> INLINE T larger(T x, T y) { return x < y || y != y ? y : x; }
 template <class T> INLINE T smaller(T x, T y) { return y < x || y != y ? y : x; }
 
+// As on a CPU, a result below the smallest normal number is zero.
+INLINE f32 normal_exp(f32 x) { return x < -87.33654f ? 0.0f : expf(x); }
+
 INLINE f32 fast_exp(f32 x) {
     x *= 1.44269504f;
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

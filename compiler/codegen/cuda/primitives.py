@@ -60,6 +60,8 @@ def primitive(node: Apply, operands: Sequence[str]) -> str:
         return f"{function}({operands[0]})"
     if form := _COMPARISONS.get(name) or _EXTREMA.get(name) or (_LOGIC if source is DType.BOOL else {}).get(name):
         return form.format(*operands)
+    if (name, source) == ("exp", DType.FLOAT32):
+        return f"normal_exp({operands[0]})"
     if source.is_float:
         if name in _FLOAT_OPERATORS:
             return _FLOAT_OPERATORS[name].format(*operands)

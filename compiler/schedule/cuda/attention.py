@@ -13,7 +13,7 @@ from compiler.ir.dtypes import DType
 from compiler.ir.gpu import WARP, Await, Commit, FastExp
 from compiler.ir.index import Index, ceil_div, minimum, round_up
 from compiler.ir.loops import Place, Read
-from compiler.ir.scalar import Expr, Var, apply, as_index, below, cast, const, index_value, same, select
+from compiler.ir.scalar import Expr, Var, apply, as_index, at_most, below, cast, const, index_value, same, select
 from compiler.ir.shapes import point, unflatten, volume
 from compiler.ir.softmax_sum import finite_shift
 from compiler.ir.stages import Stage
@@ -46,8 +46,19 @@ class _Attention:
         value, *scored = in_half(given) or given
         self.keys, head = _KEY_BYTES // value.dtype.bytes, _HEAD_BYTES // value.dtype.bytes
         self._claim_queries(head)
+        self.sums = self._fragments(self.columns.size)
+        self.peaks, self.masses = (
+            [builder.variable(const(start, self.dtype), 1) for _ in self.sums.sums] for start in (-math.inf, 0)
+        )
+        # A thread's queries. One past the end stands on the last.
+        firsts = (self.rows.number * self.rows.size + self.sums.row(number) for number in range(len(self.peaks)))
+        positions = [builder.define("query", minimum(each, volume(form.rows) - 1)) for each in firsts]
+        self.own = [self.at.inner(point(form.rows, position)) for position in positions]
+        self.bounds = [each.values([*map(index_value, form.visible or (0, form.key.extent))]) for each in self.own]
+        self.span = low, high = self._visible_keys()
 
-        self.values = Factor(value, form.columns, [form.key])
+        # What lies beside the visible keys may be stale, and a weight of zero would not hide its NaNs.
+        self.values = Factor(select(at_most(low, form.key) & below(form.key, high), value, 0), form.columns, [form.key])
         self.value_tile = self.values.tiles(builder, self.columns.size, self.keys)
         self.weight_tile = None
         if not value.dtype.is_half:
@@ -59,15 +70,6 @@ class _Attention:
             self.queries, self.key_factor = Factor(scored[0], form.rows, axes), Factor(scored[1], [form.key], axes)
             self.query_tile = self.queries.tiles(builder, self.rows.size, depth)
             self.key_tile = self.key_factor.tiles(builder, self.keys, depth)
-
-        self.sums = self._fragments(self.columns.size)
-        self.peaks, self.masses = (
-            [builder.variable(const(start, self.dtype), 1) for _ in self.sums.sums] for start in (-math.inf, 0)
-        )
-        # A thread's queries. One past the end stands on the last.
-        firsts = (self.rows.number * self.rows.size + self.sums.row(number) for number in range(len(self.peaks)))
-        positions = [builder.define("query", minimum(each, volume(form.rows) - 1)) for each in firsts]
-        self.own = [self.at.inner(point(form.rows, position)) for position in positions]
 
     def _claim_queries(self, head: int) -> None:
         builder, form = self.builder, self.form
@@ -85,8 +87,8 @@ class _Attention:
 
     def emit(self) -> None:
         builder, form = self.builder, self.form
-        bounds = [each.values([*map(index_value, form.visible or (0, form.key.extent))]) for each in self.own]
-        first, count = self._visible_blocks(bounds)
+        first = self.span[0] // self.keys
+        count = ceil_div(self.span[1], self.keys) - first
         keeps_queries = self.depth_steps == 1
         with builder.when(below(0, count)):
             for each in self.own:
@@ -98,7 +100,7 @@ class _Attention:
                 block = first + number
                 self._wait()
                 self._fetch(self.values, self.value_tile, self.columns.number, block)
-                weights = self._weigh(self._scores(products := self._products(block), block, bounds))
+                weights = self._weigh(self._scores(products := self._products(block), block))
                 for row, column, pair in products.pairs(weights) if self.weight_tile else ():
                     assert self.weight_tile
                     builder.write(self.weight_tile.place(row, column, 2), pair)
@@ -112,18 +114,16 @@ class _Attention:
                     self.sums.add_held_product(weights, self.value_tile)
         self._finish()
 
-    def _visible_blocks(self, bounds: Sequence[State]) -> tuple[Index, Index]:
-        """The first block of keys that any of the queries sees, and how many there are up to the last."""
-        builder = self.builder
+    def _visible_keys(self) -> tuple[Index, Index]:
+        """The first key that any of the block's queries sees, and the one after the last."""
         if not self.form.visible:
-            return 0, ceil_div(self.form.key.extent, self.keys)
+            return 0, self.form.key.extent
 
         def hull(one: State, other: State) -> State:
             return apply("min", one[0], other[0]), apply("max", one[1], other[1])
 
-        low, high = (as_index(each) for each in Team(builder, builder.threads).merge(hull, hull(*bounds)))
-        first, end = builder.define("first", low // self.keys), builder.define("end", ceil_div(high, self.keys))
-        return first, end - first
+        low, high = Team(self.builder, self.builder.threads).merge(hull, hull(*self.bounds))
+        return self.builder.define("low", as_index(low)), self.builder.define("high", as_index(high))
 
     def _fetch(self, factor: Factor, tile: Tile, outer: Index, depth: Index) -> None:
         factor.fetch(self.at, tile, outer, depth)()
@@ -147,10 +147,10 @@ class _Attention:
                 self.builder.barrier()
         return products
 
-    def _scores(self, products: Fragments, block: Index, bounds: Sequence[State]) -> Sequence[Sequence[Var]]:
+    def _scores(self, products: Fragments, block: Index) -> Sequence[Sequence[Var]]:
         """They take the place of the products."""
         builder, form, start = self.builder, self.form, block * self.keys
-        for at, row, visible in zip(self.own, products.sums, bounds, strict=True):
+        for at, row, visible in zip(self.own, products.sums, self.bounds, strict=True):
             for column, held in enumerate(row):
                 key = minimum(start + products.column(column), form.key.extent - 1)
                 known = {form.product.reduction.results[0]: held} if form.product else {}

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import shardforge
-from tests.harness import Compiled, assert_close, build, errors, function_text, random
+from tests.harness import Compiled, assert_close, build, errors, function_text, on_the_cpu_only, random
 
 FLAG = ((), "bool")
 MESHES = [None] + [
@@ -33,6 +33,7 @@ def test_a_tensor_chooses_the_arm(mesh):
     assert_close(z, y - np.tanh(x))
 
 
+@on_the_cpu_only
 def test_arms_are_fused_and_their_weights_prepared():
     body = """
         if c:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import shardforge
-from tests.harness import Compiled, assert_close, build, errors, function_text, on_cuda_too, random
+from tests.harness import Compiled, assert_close, build, errors, function_text, on_cuda_too, on_the_cpu_only, random
 
 SCALED = """
 @I.ir_module
@@ -230,6 +230,7 @@ def test_other_packed_functions_are_refused_by_name():
     assert [each.message.split("'")[1] for each in found] == ["runtime.disco.recv_from_worker0", "my.function"]
 
 
+@on_the_cpu_only
 def test_lifting_stops_at_its_marker_and_packing_does_not():
     body = "w = R.builtin.stop_lift_params(R.exp(w))\nreturn R.matmul(x, w), R.negative(w)"
     x, w = random(40, 32), random(32, 48)

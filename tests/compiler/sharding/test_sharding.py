@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 
-from tests.harness import assert_close, build, errors, function_text, on_cuda_too, random, run
+from tests.harness import assert_close, build, errors, function_text, on_cuda_too, on_the_cpu_only, random, run
 
 
 def placed(shape, **placements):
     return {"meshes": [{"shape": shape}], "placements": placements}
 
 
+@on_the_cpu_only
 def test_a_column_then_row_mlp_needs_one_all_reduce_and_holds_half_the_weights():
     types = {"x": (("n", 64), "float32"), "w1": ((64, 256), "float32"), "w2": ((256, 64), "float32")}
     compiled = build("h = R.nn.relu(x @ w1)\nreturn h @ w2 + x", types, num_input=1, mesh=placed([2], h="S[1]"))

@@ -102,6 +102,7 @@ def test_the_scores_after_each_step(mode):
     check_node("shardforge", "Attention", [Q, K, V, bias], *expected, **settings, **STANDARD)
 
 
+@on_cuda_too
 def test_an_outer_cache_with_a_short_mask_and_a_window():
     counts, bias, stale = ints(3, 7), random(5, 7), np.arange(9)[:, None] >= ints(3, 7)[:, None, None, None]
     distance = np.arange(9) - (np.arange(5)[:, None] + counts[:, None, None, None] - 5)

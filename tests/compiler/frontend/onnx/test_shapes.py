@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-import shardforge
 from tests.compiler.frontend.onnx.models import check, compiled, ints, model, refusals
-from tests.harness import random
+from tests.harness import load, random
 
 SPLIT_HEADS = """(float[batch, length, 12] x) => (float y) {
     shape = Shape(x)
@@ -153,7 +152,7 @@ def test_a_target_shape_that_comes_at_run_time():
     for shape in (ints(-1, -1, 2), ints(5, -1, 2), ints(-2, -6, 2), ints(2**40, 2**40, 2)):
         with pytest.raises(ValueError, match="main: "):
             function(x, shape)
-    program = shardforge.load(function.artifact)
+    program = load(function.artifact)
     assert list(program) == ["main"]
     assert program["main"].bind(shape=ints(0, 3, 2))(x).shape == (4, 3, 2)
 

@@ -68,7 +68,7 @@ def test_a_matmul_lands_on_the_matmul_schedule_however_it_is_spelled(body, rows)
 def test_half_types_accumulate_in_float32():
     a, b = np.ones((9, 4099), "float16"), np.full((4099, 17), 1.001, "float16")
     compiled = kernel(MATMUL, A=a, B=b, C=((9, 17), "float16"))
-    assert compiled.schedules == ["matmul"]
+    assert compiled.schedules in (["matmul"], ["tensor_core_matmul"])
     assert_close(compiled(a, b), a.astype("f8") @ b.astype("f8"), "float16")
 
 

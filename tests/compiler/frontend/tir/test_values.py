@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.frontend.tir.kernels import kernel
-from tests.harness import assert_close, random
+from tests.harness import assert_close, on_cuda_too, random
 
 
 def evaluate(expression, dtype, **arrays):
@@ -85,6 +85,7 @@ def test_types_combine_as_in_tir(expression, dtype, value, expected):
     assert evaluate(expression, "float64", x=np.array([value], dtype)).tolist() == [expected]
 
 
+@on_cuda_too
 def test_the_older_ways_to_declare_bind_and_connect():
     body = """
         n = T.var("int64")
