@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --extra cuda pyproject.toml
 
-.PHONY: demo serve test test-models conformance lint bench bench-compile bench-gpu bench-models bench-service bench-sharding lock
+.PHONY: demo serve test test-cuda test-models conformance lint bench bench-compile bench-gpu bench-models bench-service bench-sharding lock
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
@@ -13,7 +13,11 @@ serve: .venv/has-base
 	$(BIN)/shardforge serve $(ARGS)
 
 test: .venv/has-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+# All the compiler's tests in the simulator. `make test` runs only a part of them there.
+test-cuda: .venv/has-dev
+	TEST_TARGET=cuda:sm_80 $(MAKE) test ARGS="tests/compiler tests/corpus $(ARGS)"
 
 # These download a public model, and compare with ONNX Runtime.
 test-models: .venv/has-dev .venv/has-peers

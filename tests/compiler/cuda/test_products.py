@@ -15,7 +15,7 @@ pytestmark = on_cuda
 SIZES = [(1, 1, 1), (2, 0, 3), (0, 4, 5), (136, 264, 144), (131, 37, 133), (7, 201, 66)]
 
 
-@pytest.mark.parametrize(("body", "dtype"), zip(FORMS, ["float16", "bfloat16", "float16", "float32"], strict=True))
+@pytest.mark.parametrize(("body", "dtype"), [*zip(FORMS, ["float16", "bfloat16", "float16", "float32"], strict=True)])
 def test_one_kernel_multiplies_every_size(body, dtype):
     a_dims, b_dims = FORMS[body]
     compiled = build(body, {"a": (a_dims, dtype), "b": (b_dims, dtype)})
