@@ -18,3 +18,6 @@ class CompileOptions(BaseModel):
         default=(), description="Names or globs of parameters that are weights, besides those after `num_input`."
     )
     cutlass: bool = Field(default=True, description="Whether CUDA targets may use CUTLASS; CPU targets ignore it.")
+    winograd: bool = Field(
+        default=True, description="Whether CPU targets may use Winograd's method for 3x3 convolutions; it rounds more."
+    )

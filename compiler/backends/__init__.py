@@ -28,4 +28,4 @@ class Backend(Protocol):
 
 
 def backend_for(target: str, options: CompileOptions) -> Backend:
-    return CudaBackend(GPUS[target], options) if target in GPUS else CpuBackend(target, MACHINES[target])
+    return CudaBackend(GPUS[target], options) if target in GPUS else CpuBackend(target, MACHINES[target], options)

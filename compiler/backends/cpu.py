@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from api_schemas.manifest import FunctionInfo
+from api_schemas.options import CompileOptions
 from compiler.codegen import linking
 from compiler.codegen.header import write_header
 from compiler.codegen.llvm.backend import compile_to_object
@@ -12,6 +13,7 @@ from compiler.ir.stages import Program
 from compiler.machine import Machine
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu import RULES
+from compiler.schedule.cpu.filtering import filter_convolutions
 from compiler.schedule.cpu.loop_nest import loop_nest
 from compiler.schedule.cpu.packing import pack_weights
 from compiler.schedule.driver import Scheduler
@@ -19,12 +21,14 @@ from compiler.schedule.layout import choose_layouts
 
 
 class CpuBackend:
-    def __init__(self, target: str, machine: Machine) -> None:
-        self._target, self._machine = target, machine
+    def __init__(self, target: str, machine: Machine, options: CompileOptions) -> None:
+        self._target, self._machine, self._options = target, machine, options
         self._scheduler = Scheduler(RULES, loop_nest, machine, Builder)
 
     def lay_out(self, program: Program) -> Program:
-        return pack_weights(choose_layouts(program, self._machine.lanes()), self._machine)
+        program = choose_layouts(program, self._machine.lanes())
+        program = filter_convolutions(program, self._machine) if self._options.winograd else program
+        return pack_weights(program, self._machine)
 
     def schedule(self, program: Program) -> Program:
         return self._scheduler.schedule(program)

@@ -8,6 +8,7 @@ from compiler.schedule.cpu.gemv import gemv
 from compiler.schedule.cpu.matmul import matmul
 from compiler.schedule.cpu.row_reduction import row_reduction
 from compiler.schedule.cpu.transpose import transpose
+from compiler.schedule.cpu.winograd import winograd
 
-RULES = (attention, matmul, gemv, row_reduction, column_reduction, transpose, elementwise, fallback)
+RULES = (winograd, attention, matmul, gemv, row_reduction, column_reduction, transpose, elementwise, fallback)
 """The first that accepts wins."""

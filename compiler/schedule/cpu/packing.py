@@ -14,6 +14,7 @@ from compiler.ir.node import find, free_variables, replace
 from compiler.ir.scalar import Buffer, Load, Lookup, below, select
 from compiler.ir.shapes import axes_over, flatten, position, unflatten, volume
 from compiler.ir.stages import Origin, Program, Stage, Step
+from compiler.ir.winograd import Filtered
 from compiler.machine import Machine
 from compiler.schedule.cpu.tiles import Tile
 
@@ -24,7 +25,7 @@ def pack_weights(program: Program, machine: Machine) -> Program:
     packings: dict[Buffer, Stage] = {}
 
     def reading_panels(step: Step) -> Step:
-        if isinstance(step, Stage) and (contraction := Contraction.of(step)):
+        if isinstance(step, Stage) and (contraction := Contraction.of(step)) and not find(step.values, Filtered):
             columns = Tile.of(contraction, machine).columns
             packed = {}
             for load in find(contraction.right, Load):

@@ -37,9 +37,8 @@ def test_one_kernel_and_no_copy_of_the_image(
     attributes = (
         f"strides={stride}, padding={padding}, groups={groups}, data_layout={layout!r}, kernel_layout={weight_layout!r}"
     )
-    compiled = build(
-        f"R.nn.relu(R.nn.conv2d(x, w, {attributes}) + bias)", {"x": (shape, "float32")} | weights, 1, target=target
-    )
+    body = f"R.nn.relu(R.nn.conv2d(x, w, {attributes}) + bias)"
+    compiled = build(body, {"x": (shape, "float32")} | weights, 1, target=target, options={"winograd": False})
     assert compiled.schedules == ["matmul"] or (groups == channels and compiled.schedules != ["fallback"])
     assert compiled.info.workspace_bytes == 0
     for sizes in [(height, width)] if height != "h" else [(1, 1), (9, 40), (17, 5)]:

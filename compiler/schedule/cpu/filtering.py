@@ -1,0 +1,150 @@
+"""Finds the convolutions that Winograd's method speeds up, and transforms their weights, once."""
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from compiler.ir.branches import Branch
+from compiler.ir.contraction import Contraction
+from compiler.ir.dtypes import DType
+from compiler.ir.index import Axis, Index, ceil_div
+from compiler.ir.node import find, replace, substitute
+from compiler.ir.scalar import Buffer, Checked, Expr, Load, at_most, below, cast, const, index_value, select
+from compiler.ir.shapes import axes_over, estimate, extents, stride
+from compiler.ir.stages import Origin, Program, Stage, Step
+from compiler.ir.winograd import FILTERINGS, TAPS, Filtered, Filtering
+from compiler.machine import Machine
+from compiler.schedule.cpu.tiles import Tile
+
+# What things cost, in multiply-adds of one element.
+_TRANSFORM_COST = 14
+"""For each point of a tile, in a channel of the image or of the result."""
+_WEIGHT_COST = 7
+"""To bring a weight from main memory."""
+_LEAST_GAIN = 1.25
+_FEWEST_CHANNELS = 16
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    """`sum(image[row + taps[0], column + taps[1], channel] * weight[output, taps[0], taps[1], channel])`."""
+
+    product: Contraction
+    where: tuple[Axis, Axis, Axis]
+    """The row, the column and the output."""
+    image: Expr
+    image_axes: tuple[Axis, Axis, Axis]
+    weight: Expr
+    taps: tuple[Axis, Axis]
+
+
+def filter_convolutions(program: Program, machine: Machine) -> Program:
+    """Needs fused steps. Adds stages to the setup, which is not fused yet."""
+    weights, setup = program.weights.union(program.prepared), list(program.setup)
+
+    def rewritten(steps: Sequence[Step]) -> Iterator[Step]:
+        for step in steps:
+            if isinstance(step, Stage) and (found := _convolution(step, weights)) and (best := _best_filtering(found)):
+                setup.append(filters := _transformed_filters(step, found, best, machine))
+                yield from _in_tiles(step, found, best, filters.outputs[0])
+            else:
+                yield step.map_arms(rewritten) if isinstance(step, Branch) else step
+
+    steps = tuple(rewritten(program.steps))
+    return dataclasses.replace(program, steps=steps, setup=tuple(setup))
+
+
+def _convolution(stage: Stage, weights: Collection[Buffer]) -> _Convolution | None:
+    """Of floats only: sums of integer codes are meant to be exact."""
+    found = Contraction.of(stage)
+    if not found or found.batch or len(found.depth) != 3 or found.left.dtype is not DType.FLOAT32:
+        return None
+    for image, pixels, weight, outputs in (
+        (found.left, found.rows, found.right, found.columns),
+        (found.right, found.columns, found.left, found.rows),
+    ):
+        loads = find(weight, Load)
+        is_weight = loads and all(each.buffer in weights and each.dtype.is_float for each in loads)
+        if not is_weight or len(outputs) != 1 or find(found.reduction, Checked):
+            continue
+        slides = [(axis, tap) for axis in pixels for tap in found.depth if _slides(image, axis, tap)]
+        if len(slides) == 2 and len({*slides[0], *slides[1]}) == 4:
+            (row, down), (column, across) = slides
+            (channel,) = (axis for axis in found.depth if axis not in (down, across))
+            padded = Axis("padded_row", row.extent + TAPS - 1), Axis("padded_column", column.extent + TAPS - 1)
+            own = Axis("image_channel", channel.extent)
+            image = substitute(image, {row: padded[0], column: padded[1], down: 0, across: 0, channel: own})
+            weight = substitute(weight, {channel: own})
+            return _Convolution(found, (row, column, outputs[0]), image, (*padded, own), weight, (down, across))
+    return None
+
+
+def _slides(image: Expr, axis: Axis, tap: Axis) -> bool:
+    """Whether the image depends on nothing but their sum."""
+    if tap.extent != TAPS or axis not in image.free:
+        return False
+    padded = Axis("padded", axis.extent + TAPS - 1)
+    return substitute(substitute(image, {axis: padded, tap: 0}), {padded: axis + tap}) is image
+
+
+def _best_filtering(found: _Convolution) -> Filtering | None:
+    """For one image, where the weights count for most."""
+    height, width, outputs = (estimate(axis.extent) for axis in found.where)
+    channels = found.image_axes[2].extent
+    if not isinstance(channels, int) or found.where[2].extent != outputs or min(channels, outputs) < _FEWEST_CHANNELS:
+        return None
+
+    def cost(filtering: Filtering) -> float:
+        tiles = -(-height // filtering.results) * -(-width // filtering.results)
+        products = channels * outputs * (tiles + _WEIGHT_COST)
+        return filtering.size**2 * (products + tiles * (channels + outputs) * _TRANSFORM_COST)
+
+    best = min(FILTERINGS.values(), key=cost)
+    return best if _LEAST_GAIN * cost(best) < TAPS**2 * channels * outputs * (height * width + _WEIGHT_COST) else None
+
+
+def _transformed_filters(stage: Stage, found: _Convolution, filtering: Filtering, machine: Machine) -> Stage:
+    output, channel = found.where[2], found.image_axes[2]
+    width = Tile.covering(output.extent, DType.FLOAT32, machine).columns
+    shape = filtering.size, filtering.size, ceil_div(output.extent, width), channel.extent, width
+    axes = down, across, panel, deep, lane = axes_over(shape, "i")
+    total: Expr = const(0, DType.FLOAT64)
+    for taps in itertools.product(range(TAPS), repeat=2):
+        element = {output: panel * width + lane, channel: deep, **dict(zip(found.taps, taps, strict=True))}
+        factor = _entry(filtering, down, taps[0]) * _entry(filtering, across, taps[1])
+        total += factor * cast(substitute(found.weight, element), DType.FLOAT64)
+    value = select(below(panel * width + lane, output.extent), cast(total, DType.FLOAT32), 0)
+    filters = Buffer(f"{stage.outputs[0].name}.filters", shape, DType.FLOAT32)
+    return Stage((Origin("pack", stage.origins[0].location, stage.mesh),), (filters,), axes, (value,))
+
+
+def _entry(filtering: Filtering, row: Index, column: int) -> Expr:
+    *entries, last = (const(float(each[column]), DType.FLOAT64) for each in filtering.of_filters)
+    found: Expr = last
+    for number, entry in reversed(list(enumerate(entries))):
+        found = select(at_most(row, number), entry, found)
+    return found
+
+
+def _in_tiles(stage: Stage, found: _Convolution, filtering: Filtering, filters: Buffer) -> Iterator[Stage]:
+    """The tiles want the channels last. Where they are not, a copy ahead or behind turns them."""
+    name, image, (*_, output) = stage.outputs[0].name, found.image, found.where
+    images = tuple(axis for axis in stage.axes if axis not in found.where)
+    if any(stride(load.offset, found.image_axes[2]) not in (0, 1) for load in find(image, Load)):
+        axes = images + found.image_axes
+        padded = Buffer(f"{name}.padded", extents(axes), image.dtype)
+        yield Stage(stage.origins[:1], (padded,), axes, (image,))
+        image = padded[axes]
+
+    (direct,) = found.product.reduction.results
+    row, column, channel = map(index_value, found.where)
+    first = filters[(0,) * len(filters.shape)]
+    filtered = Filtered(direct, filtering.results, (row, column, channel), image, found.image_axes, first)
+    if stage.axes[-1] is output:
+        yield stage.with_values(replace(stage.values, {direct: filtered}))
+        return
+    axes = images + found.where
+    sums = Buffer(f"{name}.sums", extents(axes), direct.dtype)
+    yield Stage(stage.origins[:1], (sums,), axes, (filtered,))
+    yield stage.with_values(replace(stage.values, {direct: sums[axes]}))

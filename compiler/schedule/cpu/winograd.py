@@ -1,0 +1,192 @@
+"""3x3 convolutions in Winograd's tiles, with vectors along the channels.
+
+A task transforms a block of tiles of the image, multiplies each point of them by its matrix of filters, and transforms
+the products back. An infinity or a NaN would spread over its tile, so a result that is not finite is computed again,
+directly.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from fractions import Fraction
+
+from compiler.ir.arithmetic import is_finite
+from compiler.ir.index import Axis, Index, ceil_div, maximum, minimum, round_up
+from compiler.ir.loops import THREADS, AnyLane, Call, Place, Read
+from compiler.ir.node import find
+from compiler.ir.scalar import Expr, IndexValue, apply, same
+from compiler.ir.shapes import point, unflatten, volume
+from compiler.ir.stages import Stage
+from compiler.ir.winograd import FILTERINGS, Filtered, Matrix
+from compiler.machine import Machine
+from compiler.schedule.builder import Builder
+from compiler.schedule.cpu.loops import share
+from compiler.schedule.cpu.tiles import Tile, tile_routine
+from compiler.schedule.loops import vectors
+from compiler.schedule.vectoriser import Point
+
+_BLOCK_ROWS = 5
+"""How many register tiles sweep a panel of filters. Fewer would wait for it, and more would spill the L2 cache."""
+_SKEW = 16
+"""Elements between the matrices of two points, so that they do not all fall in one set of the cache."""
+
+
+def winograd(stage: Stage, machine: Machine, builder: Builder) -> str | None:
+    if not (found := find(stage.values, Filtered)):
+        return "it is no 3x3 convolution with enough channels and fixed weights"
+    _Winograd(stage, found[0], machine, builder).emit()
+    return None
+
+
+class _Winograd:
+    def __init__(self, stage: Stage, filtered: Filtered, machine: Machine, builder: Builder) -> None:
+        self.stage, self.filtered, self.builder = stage, filtered, builder
+        self.filtering = FILTERINGS[filtered.side]
+        self.row, self.column, self.output = map(_axis_of, filtered.where)
+        self.images = [axis for axis in stage.axes if axis not in (self.row, self.column, self.output)]
+        self.grid = volume(self.images), *(ceil_div(each.extent, filtered.side) for each in (self.row, self.column))
+        self.tile = tile = Tile.covering(self.output.extent, filtered.dtype, machine)
+        self.panels = ceil_div(self.output.extent, tile.columns)
+
+        # Both are `[point, tile, channel]`.
+        self.block, points = _BLOCK_ROWS * tile.rows, self.filtering.size**2
+        self.channels, self.outputs = round_up(filtered.image_axes[2].extent, tile.width), self.panels * tile.columns
+        self.inputs_stride, self.products_stride = (self.block * each + _SKEW for each in (self.channels, self.outputs))
+        self.inputs = builder.allocate("inputs", points * self.inputs_stride, tile.dtype)
+        self.products = builder.allocate("products", points * self.products_stride, tile.dtype)
+        # One tile, between its transforms down and across, and a row of its results.
+        self.pitch = maximum(self.channels, self.outputs) + _SKEW
+        self.halfway = builder.allocate("halfway", points * self.pitch, tile.dtype)
+        self.results = builder.allocate("results", filtered.side * self.pitch, tile.dtype)
+
+    def emit(self) -> None:
+        builder, tiles = self.builder, self.grid[0] * self.grid[1] * self.grid[2]
+        # Sharing out the filters repeats the transform of the image, so it is for when the blocks are few.
+        blocks = ceil_div(tiles, self.block)
+        across = minimum(self.panels, maximum(1, THREADS // blocks))
+        down = minimum(tiles, ceil_div(blocks * across, THREADS) * THREADS // across)
+        task = builder.tasks(down * across)
+        down, across = builder.define("down", down), builder.define("across", across)
+        first, count = share(builder, builder.define("block", task // across), down, tiles)
+        first_panel, panels = share(builder, builder.define("part", task % across), across, self.panels)
+        with builder.loop(count, "tile") as number:
+            self._transform_down(*self._place_of(first + number))
+            self._transform_across(number)
+        self._multiply(count, first_panel, panels)
+        with builder.loop(count, "tile") as number:
+            self._restore_down(number, panels)
+            self._restore_across(*self._place_of(first + number), first_panel, panels)
+
+    def _place_of(self, tile: Index) -> tuple[Point, Index, Index]:
+        image, down, across = (self.builder.define("tile", each) for each in unflatten(tile, self.grid))
+        return Point(self.builder, point(self.images, image)), down * self.filtered.side, across * self.filtered.side
+
+    def _transform_down(self, at: Point, top: Index, left: Index) -> None:
+        builder, size, width = self.builder, self.filtering.size, self.tile.width
+        image, (row, column, channel) = self.filtered.image, self.filtered.image_axes
+        with builder.loop(size, "column") as x:
+            # Past the image, a tile has only results that do not exist, and any pixels of it will do.
+            places = [
+                {row: minimum(top + y, row.extent - 1), column: minimum(left + x, column.extent - 1)}
+                for y in range(size)
+            ]
+            pixels = [at.inner(each) for each in places]
+            for pixel in pixels:
+                pixel.hoist([image], [channel])
+            for start, lanes in vectors(builder, channel.extent, width):
+                values = [pixel.inner({channel: start + lanes.lane}, lanes).value(image) for pixel in pixels]
+                for y, value in enumerate(_times(builder, self.filtering.of_inputs, values)):
+                    builder.write(self._halfway(y, x, start), value)
+
+    def _transform_across(self, number: Index) -> None:
+        builder, size, width = self.builder, self.filtering.size, self.tile.width
+        with builder.loop(size, "row") as y, builder.loop(self.channels // width, "vector") as vector:
+            values = [builder.let(Read(self._halfway(y, x, vector * width))) for x in range(size)]
+            for x, value in enumerate(_times(builder, self.filtering.of_inputs, values)):
+                offset = (y * size + x) * self.inputs_stride + number * self.channels + vector * width
+                builder.write(Place(self.inputs, offset, width), value)
+
+    def _halfway(self, y: Index, x: Index, channel: Index) -> Place:
+        return Place(self.halfway, (y * self.filtering.size + x) * self.pitch + channel, self.tile.width)
+
+    def _multiply(self, count: Index, first_panel: Index, panels: Index) -> None:
+        builder, tile, depth = self.builder, self.tile, self.filtered.image_axes[2].extent
+        sweeps, panel_size = builder.define("sweeps", ceil_div(count, tile.rows)), depth * tile.columns
+        with builder.loop(self.filtering.size**2, "point") as at, builder.loop(panels, "panel") as panel:
+            filters = Place(self.filtered.filters.buffer, (at * self.panels + first_panel + panel) * panel_size)
+            # Each sweep prefetches its share of the next panel.
+            ahead = (1 + (1 - minimum(1, panels - 1 - panel)) * (self.panels - panels)) * panel_size
+            step = builder.define("step", ceil_div(tile.columns, sweeps))
+            with builder.loop(sweeps, "sweep") as sweep:
+                first, height = share(builder, sweep, sweeps, count)
+                inputs = Place(self.inputs, at * self.inputs_stride + first * self.channels)
+                products = Place(self.products, at * self.products_stride + first * self.outputs + panel * tile.columns)
+                sizes = depth, self.channels, 1, self.outputs, 0, ahead + sweep * depth * step, step
+                for rows in range(1, tile.rows + 1):
+                    with builder.when(same(height, rows)):
+                        routine = tile_routine(dataclasses.replace(tile, rows=rows), tile.dtype, tile.vectors)
+                        builder.emit(Call(routine, (inputs, filters, products), sizes))
+
+    def _restore_down(self, number: Index, panels: Index) -> None:
+        builder, tile, size = self.builder, self.tile, self.filtering.size
+        with builder.loop(size, "column") as x, builder.loop(panels * tile.vectors, "vector") as vector:
+            start = x * self.products_stride + number * self.outputs + vector * tile.width
+            places = [Place(self.products, start + y * size * self.products_stride, tile.width) for y in range(size)]
+            values = [builder.let(Read(place)) for place in places]
+            for y, value in enumerate(_times(builder, self.filtering.of_products, values)):
+                builder.write(self._halfway(y, x, vector * tile.width), value)
+
+    def _restore_across(self, at: Point, top: Index, left: Index, first_panel: Index, panels: Index) -> None:
+        builder, tile, size, side = self.builder, self.tile, self.filtering.size, self.filtered.side
+        with builder.loop(minimum(side, self.row.extent - top), "row") as y:
+            with builder.loop(panels * tile.vectors, "vector") as vector:
+                values = [builder.let(Read(self._halfway(y, x, vector * tile.width))) for x in range(size)]
+                for x, value in enumerate(_times(builder, self.filtering.of_products, values)):
+                    builder.write(Place(self.results, x * self.pitch + vector * tile.width, tile.width), value)
+            with builder.loop(minimum(side, self.column.extent - left), "column") as column:
+                self._epilogue(at.inner({self.row: top + y, self.column: left + column}), column, first_panel, panels)
+
+    def _epilogue(self, at: Point, x: Index, first_panel: Index, panels: Index) -> None:
+        builder, tile = self.builder, self.tile
+        first, count = first_panel * tile.columns, panels * tile.columns
+        if self.output.extent % tile.columns != 0:
+            count = builder.define("outputs", minimum(count, self.output.extent - first))
+        for start, lanes in vectors(builder, count, tile.width):
+            each = at.inner({self.output: first + start + lanes.lane}, lanes)
+            total = builder.variable(Read(Place(self.results, x * self.pitch + start, tile.width)), tile.width)
+            with builder.when(AnyLane(~is_finite(total) & lanes.mask)):
+                builder.assign([total], [each.inner({}).value(self.filtered.direct)])
+            each.inner({}, known={self.filtered: builder.let(total)}).store(self.stage)
+
+
+def _axis_of(value: Expr) -> Axis:
+    assert isinstance(value, IndexValue) and isinstance(value.index, Axis)
+    return value.index
+
+
+def _times(builder: Builder, matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
+    """The points come in pairs of opposite signs, so rows, or else columns, share their sums and differences."""
+    pairs = range(1, len(values) - 1, 2)
+    if len(matrix) < len(values):
+        sums = {
+            sign: {each: builder.let(apply(name, values[each], values[each + 1])) for each in pairs}
+            for sign, name in ((1, "add"), (-1, "sub"))
+        }
+        terms = [
+            [(row[0], values[0]), (row[-1], values[-1]), *((row[each], sums[(-1) ** power][each]) for each in pairs)]
+            for power, row in enumerate(matrix)
+        ]
+        return [_dot(builder, each) for each in terms]
+    results = [_dot(builder, [*zip(matrix[0], values, strict=True)])]
+    for each in pairs:
+        weighted = [*zip(matrix[each], values, strict=True)]
+        even, odd = _dot(builder, weighted[::2]), _dot(builder, weighted[1::2])
+        results += builder.let(even + odd), builder.let(even - odd)
+    return [*results, _dot(builder, [*zip(matrix[-1], values, strict=True)])]
+
+
+def _dot(builder: Builder, terms: Sequence[tuple[Fraction, Expr]]) -> Expr:
+    (factor, total), *rest = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
+    total = total if factor == 1 else total * float(factor)
+    for factor, value in rest:
+        total = total + value if factor == 1 else apply("fma", value, float(factor), total)
+    return builder.let(total)
