@@ -14,6 +14,7 @@ from api_schemas.sources import Source, is_onnx, refuse_mistaken_format
 from api_schemas.targets import runnable_targets
 from compiler.backends import backend_for
 from compiler.codegen import linking
+from compiler.codegen.cuda import nvrtc
 from compiler.codegen.manifest import describe_functions
 from compiler.codegen.package import package
 from compiler.codegen.weights import Weights
@@ -125,6 +126,7 @@ def _dump(source: Source, result: object) -> str:
 
 
 def warm_up() -> None:
-    """Do ahead of time the work that every compile for this machine's own target shares."""
+    """Do ahead of time the work that every compile for this machine's own target, or for CUDA, shares."""
     for target in runnable_targets()[-1:]:
         linking.warm_up(MACHINES[target])
+    nvrtc.warm_up()

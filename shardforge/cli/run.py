@@ -89,9 +89,8 @@ def run_command(
                 arrays.write_arrays(outputs, results)
         for name, array in results.items():
             print(f"{name}: {arrays.summarize(array)}")
-        print(
-            f"{entry} took {1000 * seconds:.2f} ms{' to simulate' * bool(readings)}, with the preparation of its weights"
-        )
+        took = f"{1000 * seconds:.2f} ms" + " to simulate" * bool(readings)
+        print(f"{entry} took {took}, with the preparation of its weights")
         if readings:
             print_counts(function.info.kernels, readings.counts)
         if profile:

@@ -67,6 +67,14 @@ def build(unit: Unit, architecture: str) -> Binary:
     return binary
 
 
+def warm_up() -> None:
+    """Loads the library. If that fails, the first compile for CUDA says why, and no other is harmed."""
+    with suppress(ImportError, RuntimeError):
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+
+
 def _compile(source: str, flags: Sequence[str]) -> Binary:
     from cuda.bindings import nvrtc
 
@@ -80,7 +88,10 @@ def _compile(source: str, flags: Sequence[str]) -> Binary:
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise RuntimeError(f"NVRTC failed with {status.name}:\n{fetch('ProgramLog').decode()[:4000]}")
+            log = fetch("ProgramLog").decode()
+            if status == nvrtc.nvrtcResult.NVRTC_ERROR_OUT_OF_MEMORY or "error: out of memory" in log:
+                raise MemoryError("NVRTC ran out of memory")
+            raise RuntimeError(f"NVRTC failed with {status.name}:\n{log[:4000]}")
         return Binary(fetch("PTX").rstrip(b"\0"), fetch("CUBIN"), fetch("ProgramLog").rstrip(b"\0"))
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -112,6 +112,9 @@ class DeviceArray:
         if was_exported:
             self.view.device.wait_for(None)
         return dlpack.export(self, address, self.shape, self.dtype, self.device, max_version)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an array on a GPU cannot be pickled or copied; numpy() gives a copy on the host")
 
     def __repr__(self) -> str:
         return f"<shardforge.DeviceArray {self.dtype}{list(self.shape)} on GPU {self.device}>"
