@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import shardforge
-from tests.harness import Compiled, assert_close, build, random
+from tests.harness import Compiled, assert_close, build, on_the_cpu_only, random
 
 TYPES = {"x": (("n", "k"), "float32"), "w": (("k", 300), "float32"), "b": ((300,), "float32")}
 X, W, B = random(200, 90), random(90, 300), random(300)
@@ -97,6 +97,7 @@ def test_a_forked_child_can_call(function):
     assert child.exitcode == 0
 
 
+@on_the_cpu_only
 def test_threads_end_with_the_program(compiled):
     def threads():
         gc.collect()
