@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --extra cuda pyproject.toml
 
-.PHONY: demo serve test test-cuda test-models conformance lint bench bench-compile bench-gpu bench-models bench-service bench-sharding lock
+.PHONY: demo serve test test-cuda test-models conformance lint bench bench-compile bench-gpu bench-models bench-record bench-service bench-sharding bench-sweep lock
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
@@ -32,11 +32,18 @@ lint: .venv/has-dev .venv/has-peers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/has-peers
+bench: .venv/has-peers .venv/has-rivals
 	$(BIN)/python -m benchmarks.race $(ARGS)
 
+# Races everything, and rewrites the tables and the chart of docs/performance.md.
+bench-record: .venv/has-peers .venv/has-rivals
+	$(BIN)/python -m benchmarks.race --record $(ARGS)
+
+bench-sweep: .venv/has-peers
+	$(BIN)/python -m benchmarks.sweep $(ARGS)
+
 bench-models: .venv/has-peers .venv/has-rivals
-	$(BIN)/python -m benchmarks.race models $(ARGS)
+	$(BIN)/python -m benchmarks.race models quantised $(ARGS)
 	$(BIN)/python -m benchmarks.model_compile
 
 # Needs an NVIDIA GPU.
@@ -64,8 +71,14 @@ lock: .venv/has-dev
 	$(PIP) --no-deps --editable .
 	@touch $@
 
-.venv/has-dev .venv/has-peers .venv/has-rivals: .venv/has-%: requirements/%.txt | .venv/has-base
+.venv/has-dev .venv/has-peers: .venv/has-%: requirements/%.txt | .venv/has-base
 	$(PIP) -r $<
+	@touch $@
+
+# OpenVINO brings along a package that reports its use over the network, and works without it.
+.venv/has-rivals: requirements/rivals.txt | .venv/has-base
+	$(PIP) -r $<
+	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
 	@touch $@
 
 # Debian and Ubuntu ship Python without ensurepip; a pip outside can then fill the environment.

@@ -1,29 +1,96 @@
-"""How each engine runs a workload. Each imports its library itself, so a process holds only one."""
+"""How each engine runs a job, at its best. Each imports its library itself, so a process holds only one."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
 
-from benchmarks.models import Model
-from benchmarks.workloads import Array, Workload
+import numpy as np
+from numpy.typing import NDArray
 
+Array = NDArray[Any]
 Run = Callable[[], Array]
 
 
-def shardforge(workload: Workload | Model, threads: int, target: str) -> Run:
+@dataclass(frozen=True)
+class Job:
+    """A program that is ready to be loaded."""
+
+    name: str
+    threads: int
+    arguments: dict[str, Array]
+    onnx: Path
+    folder: Path
+    """Holds the weights that the program takes as parameters, and the artifacts."""
+
+    def weights(self) -> dict[str, Array]:
+        with np.load(self.folder / "weights.npz") as weights:
+            return dict(weights)
+
+    def artifact(self, pinned: bool) -> Path:
+        return self.folder / ("pinned.zip" if pinned else "symbolic.zip")
+
+
+def shardforge(job: Job, pinned: bool = False) -> Sequence[Run]:
     import shardforge
 
-    (source, weights), arguments = workload.module(), workload.arguments()
-    function = shardforge.load(shardforge.compile(source, target=target), threads=threads)["main"].bind(**weights)
-    return lambda: function(**arguments)
+    function, arguments = shardforge.load(job.artifact(pinned), job.threads)["main"], job.arguments
+    function = function.bind(**job.weights()) if len(function.info.params) > len(arguments) else function
+    return [lambda: function(**arguments)]
 
 
-def onnxruntime(workload: Workload | Model, threads: int, _: str) -> Run:
+def onnxruntime(job: Job) -> Sequence[Run]:
     import onnxruntime
 
-    options, arguments = onnxruntime.SessionOptions(), workload.arguments()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(workload.onnx_model(), options, providers=["CPUExecutionProvider"])
-    return lambda: session.run(None, arguments)[0]
+    options, arguments = onnxruntime.SessionOptions(), job.arguments
+    options.intra_op_num_threads = job.threads
+    session = onnxruntime.InferenceSession(job.onnx, options, providers=["CPUExecutionProvider"])
+    return [lambda: session.run(None, arguments)[0]]
 
 
-PEERS = {"ONNX Runtime": onnxruntime}
-ENGINES = {"Shardforge": shardforge, **PEERS}
+def openvino(job: Job) -> Sequence[Run]:
+    """It is told the sizes, and copies neither arguments nor results."""
+    # OpenVINO reports its use over the network if it can import this, and does without if it cannot.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    core, arguments = openvino.Core(), job.arguments
+    model = core.read_model(job.onnx)
+    model.reshape({name: list(array.shape) for name, array in arguments.items()})
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": job.threads,
+        "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than it is given
+        "INFERENCE_PRECISION_HINT": "f32",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # or it rounds to int8 what meets quantised weights
+    }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return [lambda: request.infer(arguments, share_inputs=True, share_outputs=True)[0]]
+
+
+def pytorch(job: Job) -> Sequence[Run]:
+    from benchmarks import torch_peer
+
+    return torch_peer.runs(job)
+
+
+def xla(job: Job) -> Sequence[Run]:
+    from benchmarks import xla_peer
+
+    return xla_peer.runs(job)
+
+
+OURS, PINNED = "Shardforge", "Shardforge, pinned"
+ONNX_RUNTIME, OPENVINO, PYTORCH, XLA = PEERS = "ONNX Runtime", "OpenVINO", "PyTorch", "XLA"
+
+ENGINES: dict[str, Callable[[Job], Sequence[Run]]] = {
+    OURS: shardforge,
+    PINNED: partial(shardforge, pinned=True),
+    ONNX_RUNTIME: onnxruntime,
+    OPENVINO: openvino,
+    PYTORCH: pytorch,
+    XLA: xla,
+}
+"""Each gives the ways in which a user might write the job for it. The fastest counts."""

@@ -5,7 +5,6 @@ but count towards the peak of resident memory. Shardforge and TVM take turns.
 """
 
 import multiprocessing
-import re
 import statistics
 import tempfile
 import time
@@ -18,6 +17,7 @@ from rich.table import Table
 
 from api_schemas.targets import resolve_target
 from benchmarks.models import MODELS
+from benchmarks.racer import peak_bytes
 
 _Compile = Callable[[Path, Path], object]
 """From a model, into a folder."""
@@ -47,7 +47,7 @@ def _measure(prepare: Callable[[], _Compile], model: Path) -> tuple[float, int]:
         started = time.perf_counter()
         compile_model(model, Path(folder))
         seconds = time.perf_counter() - started
-    return seconds, 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return seconds, peak_bytes()
 
 
 def main(rounds: int = 3) -> None:

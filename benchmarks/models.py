@@ -9,9 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads import Array, is_close
+from benchmarks.workloads import Array, is_close, plain_result
 
 _EXPORTS = Path(__file__).parents[1] / "build" / "models"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model as PyTorch has it."""
+
+    repository: str
+    kind: str
+
+    def load(self) -> Any:
+        import torch
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        model = getattr(transformers, self.kind).from_pretrained(self.repository, dtype=torch.float32).eval()
+        model.config.use_cache = False
+        return model
 
 
 @dataclass(frozen=True)
@@ -19,21 +36,20 @@ class Model:
     title: str
     path: Callable[[], Path]
     arguments: Callable[[], dict[str, Array]]
+    checkpoint: Checkpoint | None
     agrees: Callable[[Array, Array], bool] = is_close
 
-    def module(self) -> tuple[Path, dict[str, Array]]:
-        return self.path(), {}
-
-    def onnx_model(self) -> Path:
-        return self.path()
+    def weight_arrays(self) -> dict[str, Array]:
+        return {}
 
     def expected(self) -> Array:
-        """What ONNX Runtime gives with its rewrites turned off."""
-        import onnxruntime
+        return plain_result(self.path(), self.arguments())
 
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        return np.asarray(onnxruntime.InferenceSession(self.path(), options).run(None, self.arguments())[0])
+    def tvmscript(self) -> None:
+        return None
+
+    def onnx_file(self, folder: Path) -> Path:
+        return self.path()
 
 
 def _downloaded(repository: str, file: str) -> Path:
@@ -42,22 +58,20 @@ def _downloaded(repository: str, file: str) -> Path:
     return Path(hf_hub_download(repository, file))
 
 
-def _exported(repository: str, kind: str, arguments: Callable[[], dict[str, Array]], dynamic: dict[int, str]) -> Path:
+def _exported(checkpoint: Checkpoint, arguments: Callable[[], dict[str, Array]], dynamic: dict[int, str]) -> Path:
     """In a process of its own, so that PyTorch's threads and memory are gone by the time of the race."""
-    path = _EXPORTS / repository.replace("/", "--") / "model.onnx"
+    path = _EXPORTS / checkpoint.repository.replace("/", "--") / "model.onnx"
     if not (done := path.with_suffix(".done")).exists():
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            pool.apply(_export, (repository, kind, arguments(), dynamic, path))
+            pool.apply(_export, (checkpoint, arguments(), dynamic, path))
         done.touch()
     return path
 
 
-def _export(repository: str, kind: str, arguments: dict[str, Array], dynamic: dict[int, str], path: Path) -> None:
+def _export(checkpoint: Checkpoint, arguments: dict[str, Array], dynamic: dict[int, str], path: Path) -> None:
     import torch
-    import transformers
 
-    model = getattr(transformers, kind).from_pretrained(repository, dtype=torch.float32).eval()
-    model.config.use_cache = False
+    model = checkpoint.load()
     # PyTorch would fix a batch of 1 for good.
     examples: dict[str, Any] = {name: torch.from_numpy(np.concatenate([each] * 2)) for name, each in arguments.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -82,22 +96,17 @@ def _image() -> dict[str, Array]:
 _minilm = functools.partial(_downloaded, "Xenova/all-MiniLM-L6-v2")
 _sentence = functools.partial(_tokens, 128, "token_type_ids")
 _prompt = functools.partial(_tokens, 64)
+_MINILM = Checkpoint("sentence-transformers/all-MiniLM-L6-v2", "AutoModel")
+_RESNET = Checkpoint("microsoft/resnet-50", "AutoModelForImageClassification")
+_SMOLLM = Checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM")
 
 MODELS = {
-    "minilm": Model("MiniLM at 128 tokens", lambda: _minilm("onnx/model.onnx"), _sentence),
-    "resnet": Model(
-        "ResNet-50",
-        lambda: _exported("microsoft/resnet-50", "AutoModelForImageClassification", _image, {0: "batch"}),
-        _image,
-    ),
+    "minilm": Model("MiniLM at 128 tokens", lambda: _minilm("onnx/model.onnx"), _sentence, _MINILM),
+    "resnet": Model("ResNet-50", lambda: _exported(_RESNET, _image, {0: "batch"}), _image, _RESNET),
     "smollm": Model(
-        "SmolLM2-135M at 64 tokens",
-        lambda: _exported(
-            "HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", _prompt, {0: "batch", 1: "length"}
-        ),
-        _prompt,
+        "SmolLM2-135M at 64 tokens", lambda: _exported(_SMOLLM, _prompt, {0: "batch", 1: "length"}), _prompt, _SMOLLM
     ),
     "minilm-int8": Model(
-        "MiniLM in int8 at 128 tokens", lambda: _minilm("onnx/model_quantized.onnx"), _sentence, _points_alike
+        "MiniLM in int8 at 128 tokens", lambda: _minilm("onnx/model_quantized.onnx"), _sentence, None, _points_alike
     ),
 }

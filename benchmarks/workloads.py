@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,42 +19,58 @@ def is_close(result: Array, expected: Array) -> bool:
     return bool(np.abs(result - expected).max() <= 1e-4 * np.abs(expected).max())
 
 
+def plain_result(model: bytes | Path, arguments: Mapping[str, Array]) -> Array:
+    """What ONNX Runtime gives with its rewrites turned off."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return np.asarray(onnxruntime.InferenceSession(model, options).run(None, arguments)[0])
+
+
 @dataclass(frozen=True)
 class Workload:
     title: str
     inputs: Shapes
-    relax: str
+    relax: str | None
+    """Without it, Shardforge compiles the ONNX graph."""
     onnx: Sequence[OnnxNode]
-    reference: Callable[..., Array]
+    reference: Callable[..., Array] | None
+    """Without it, results are checked against `plain_result`."""
     weights: Shapes = field(default_factory=dict)
     """Constant for every engine, which may prepare them ahead of the timing."""
+    stored: Callable[..., dict[str, Array]] = dict
+    """Turns the float32 weights into those that the program takes."""
 
     def agrees(self, result: Array, expected: Array) -> bool:
         return is_close(result, expected)
 
-    def arrays(self) -> dict[str, Array]:
-        random = np.random.default_rng(0)
-        arrays = {
-            name: random.standard_normal(shape, np.float32) for name, shape in {**self.inputs, **self.weights}.items()
-        }
-        return arrays | {name: arrays[name] / np.float32(math.sqrt(shape[0])) for name, shape in self.weights.items()}
-
     def arguments(self) -> dict[str, Array]:
-        return {name: array for name, array in self.arrays().items() if name in self.inputs}
+        return _normal(self.inputs, seed=0)
+
+    def weight_arrays(self) -> dict[str, Array]:
+        weights = _normal(self.weights, seed=1)
+        return self.stored(**{name: array / np.float32(math.sqrt(len(array))) for name, array in weights.items()})
 
     def expected(self) -> Array:
-        return self.reference(**{name: array.astype(np.float64) for name, array in self.arrays().items()})
+        if self.reference is None:
+            return plain_result(self._onnx_model(), self.arguments())
+        arrays = self.arguments() | self.weight_arrays()
+        return self.reference(**{name: _widened(array) for name, array in arrays.items()})
 
-    def module(self) -> tuple[str, dict[str, Array]]:
-        """The source, and the weights to bind."""
-        params = ", ".join(
-            f'{name}: R.Tensor({shape}, "float32")' for name, shape in {**self.inputs, **self.weights}.items()
-        )
+    def tvmscript(self) -> str | None:
+        if self.relax is None:
+            return None
+        arrays = self.arguments() | self.weight_arrays()
+        params = ", ".join(f'{name}: R.Tensor({array.shape}, "{array.dtype}")' for name, array in arrays.items())
         attributes = f'R.func_attr({{"num_input": {len(self.inputs)}}})'
-        source = f"@R.function\ndef main({params}):\n    {attributes}\n    return {self.relax}\n"
-        return source, {name: array for name, array in self.arrays().items() if name in self.weights}
+        return f"@R.function\ndef main({params}):\n    {attributes}\n    return {self.relax}\n"
 
-    def onnx_model(self) -> bytes:
+    def onnx_file(self, folder: Path) -> Path:
+        (path := folder / "model.onnx").write_bytes(self._onnx_model())
+        return path
+
+    def _onnx_model(self) -> bytes:
         from onnx import TensorProto, helper, numpy_helper
 
         graph = helper.make_graph(
@@ -61,11 +78,20 @@ class Workload:
             "main",
             [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in self.inputs.items()],
             [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
-            [numpy_helper.from_array(array, name) for name, array in self.module()[1].items()],
+            [numpy_helper.from_array(array, name) for name, array in self.weight_arrays().items()],
         )
-        return bytes(
-            helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 23)]).SerializeToString()
-        )
+        model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 23)])
+        model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+        return bytes(model.SerializeToString())
+
+
+def _normal(shapes: Shapes, seed: int) -> dict[str, Array]:
+    random = np.random.default_rng(seed)
+    return {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+def _widened(array: Array) -> Array:
+    return array.astype(np.float64 if array.dtype.kind == "f" else np.int16)
 
 
 def _gelu(x: Array) -> Array:
@@ -91,14 +117,14 @@ def _convolution(image: Array, w: Array, bias: Array) -> Array:
     return np.asarray(np.maximum(np.einsum("nchwyx,ocyx->nohw", windows, w, optimize=True) + bias[:, None, None], 0))
 
 
-def _product(title: str, inputs: Shapes, weights: Shapes) -> Workload:
+def product(title: str, inputs: Shapes, weights: Shapes) -> Workload:
     return Workload(title, inputs, "R.matmul(a, b)", [("MatMul", ["a", "b"], "y", {})], lambda a, b: a @ b, weights)
 
 
 WORKLOADS = {
-    "matmul": _product("matmul 1024³, both operands inputs", {"a": (1024, 1024), "b": (1024, 1024)}, {}),
-    "ragged": _product("197x771 times weights 771x1003", {"a": (197, 771)}, {"b": (771, 1003)}),
-    "gemv": _product("1x4096 times weights 4096x4096", {"a": (1, 4096)}, {"b": (4096, 4096)}),
+    "matmul": product("matmul 1024³, both operands inputs", {"a": (1024, 1024), "b": (1024, 1024)}, {}),
+    "ragged": product("197x771 times weights 771x1003", {"a": (197, 771)}, {"b": (771, 1003)}),
+    "gemv": product("1x4096 times weights 4096x4096", {"a": (1, 4096)}, {"b": (4096, 4096)}),
     "mlp": Workload(
         "MLP 128x768x3072, GELU, residual",
         {"x": (128, 768)},
@@ -141,3 +167,11 @@ WORKLOADS = {
         {"w": (128, 128, 3, 3), "bias": (128,)},
     ),
 }
+
+TINY = Workload(
+    "a call that adds two vectors of 4",
+    {"a": (4,), "b": (4,)},
+    "a + b",
+    [("Add", ["a", "b"], "y", {})],
+    lambda a, b: a + b,
+)

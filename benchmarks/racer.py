@@ -1,0 +1,82 @@
+"""One engine in a process of its own, which imports nothing else: so its peak of memory is the engine's."""
+
+import os
+import re
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any, Literal
+
+from benchmarks.engines import ENGINES, Job, Run
+
+Question = Literal["results", "seconds", "peak"]
+
+_ROUND_SECONDS = 0.04
+
+
+class Racer:
+    """It is stopped between questions, so that its idle threads do not spin in another engine's turn."""
+
+    def __init__(self, connection: Connection, process: subprocess.Popen[bytes]) -> None:
+        self._connection, self._process = connection, process
+
+    def ask(self, question: Question) -> Any:
+        """The result or the time of each of the engine's runs, or the process's peak of memory."""
+        self._process.send_signal(signal.SIGCONT)
+        self._connection.send(question)
+        answer = self._connection.recv()
+        self._process.send_signal(signal.SIGSTOP)
+        return answer
+
+
+@contextmanager
+def racer(engine: str, job: Job) -> Iterator[Racer]:
+    ours, theirs = Pipe()
+    command = [sys.executable, "-m", __name__, str(theirs.fileno())]
+    with ours, subprocess.Popen(command, cwd=Path(__file__).parents[1], pass_fds=[theirs.fileno()]) as process:
+        try:
+            theirs.close()
+            ours.send((engine, job))
+            yield Racer(ours, process)
+        finally:
+            process.kill()
+
+
+def time_round(run: Run, clock: Callable[[], float] = time.perf_counter) -> float:
+    """The median of a short burst of calls. One more comes first, to wake the threads and fill the caches."""
+    run()
+    times: list[float] = []
+    deadline = clock() + _ROUND_SECONDS
+    while (started := clock()) < deadline:
+        run()
+        times.append(clock() - started)
+    return statistics.median(times)
+
+
+def peak_bytes() -> int:
+    """The most resident memory that this process has had."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _serve(connection: Connection) -> None:
+    engine, job = connection.recv()
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: job.threads])
+    runs = ENGINES[engine](job)
+    while True:
+        match connection.recv():
+            case "results":
+                connection.send([run() for run in runs])
+            case "seconds":
+                connection.send([time_round(run) for run in runs])
+            case "peak":
+                connection.send(peak_bytes())
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))
