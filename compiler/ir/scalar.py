@@ -32,6 +32,8 @@ PRIMITIVES = (
     | {"and", "or", "xor", "not", "shl", "shr"}
     # `round` takes ties to even.
     | {"sqrt", "floor", "ceil", "trunc", "round", "copysign"}
+    # `exp` of a float32 that is not above 0. Only schedules use it, where they know that.
+    | {"decay"}
     | COMPARISONS
     | TRANSCENDENTALS
 )
@@ -374,7 +376,7 @@ def is_nan(value: Expr) -> Expr:
 
 def is_costly(node: Node) -> bool:
     """Whether computing the node again costs more than loading it."""
-    return isinstance(node, Apply) and node.primitive in TRANSCENDENTALS
+    return isinstance(node, Apply) and (node.primitive in TRANSCENDENTALS or node.primitive == "decay")
 
 
 def index_value(index: Index) -> Expr:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from compiler.ir.arithmetic import floor_divide, floor_mod
@@ -135,3 +136,11 @@ class Lanes:
             return (floor_divide if isinstance(atom, Quotient) else floor_mod)(*operands)
         assert isinstance(atom, Lookup)
         return atom.value
+
+
+def joined(vectors: Sequence[Expr]) -> Expr:
+    """Equally long vectors, a power of two of them, end to end."""
+    if len(vectors) == 1:
+        return vectors[0]
+    first, second = joined(vectors[: len(vectors) // 2]), joined(vectors[len(vectors) // 2 :])
+    return Shuffle(first, second, tuple(range(2 * first.lanes)))

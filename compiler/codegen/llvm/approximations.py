@@ -19,6 +19,8 @@ _LOG2_LOW = math.log(2) - _LOG2_HIGH
 
 # (exp(r) - 1 - r) / r**2, for |r| <= log(2) / 2
 _EXP = (0.49999994, 0.16666521, 0.04166839, 0.008368735, 0.0013814559)
+# (exp(r) - 1) / r, with a term fewer
+_DECAY = (0.9999997, 0.4999915, 0.16667636, 0.04189793, 0.008290315)
 # (log(1 + f) - f + f**2 / 2) / f**3, for 1 + f between sqrt(1/2) and sqrt(2)
 _LOG = (0.3333333, -0.2500082, 0.20001227, -0.16623357, 0.14201757, -0.13160183, 0.12761576, -0.07634497)
 # tanh(x) / x and erf(x) / x as ratios of polynomials in x**2, up to where each function rounds to 1
@@ -44,6 +46,14 @@ def exp(x: Expr) -> Expr:
     scaled = bitcast(bitcast(polynomial(r, (1, 1, *_EXP)), _I32) + (bitcast(shifted, _I32) << 23), _F32)
     # Past the upper end the sum is infinite, and for NaN it is NaN.
     return select(x < -87.33654, 0, select(x <= 88.72283, scaled, x + math.inf))
+
+
+def decay(x: Expr) -> Expr:
+    """Nothing overflows, and log(2) in one part errs only where the result is tiny."""
+    shifter = 1.5 * 2**23 + 127  # with the bias of an exponent
+    shifted = apply("fma", x, 1 / math.log(2), shifter)
+    r = apply("fma", shifted - shifter, -math.log(2), x)
+    return select(x < -87.33654, 0, polynomial(r, (1, *_DECAY)) * bitcast(bitcast(shifted, _I32) << 23, _F32))
 
 
 def log(x: Expr) -> Expr:
@@ -73,4 +83,4 @@ def erf(x: Expr) -> Expr:
     return _odd_sigmoid(x, _ERF, _ERF_SATURATES)
 
 
-APPROXIMATIONS = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}
+APPROXIMATIONS = {"exp": exp, "decay": decay, "log": log, "tanh": tanh, "erf": erf}

@@ -12,11 +12,11 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from compiler.ir.arithmetic import clamp, exp
+from compiler.ir.arithmetic import clamp, decay
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Axis, Index, ceil_div, maximum, minimum, round_up
-from compiler.ir.loops import Call, Place, Read
-from compiler.ir.scalar import Buffer, Expr, Var, apply, as_index, below, cast, const, index_value, same, select
+from compiler.ir.loops import AnyLane, Call, Place, Read, Shuffle
+from compiler.ir.scalar import Buffer, Expr, Var, apply, as_index, below, cast, const, equal, index_value, same, select
 from compiler.ir.shapes import point, volume
 from compiler.ir.softmax_sum import finite_shift
 from compiler.ir.stages import Stage
@@ -24,14 +24,14 @@ from compiler.machine import Machine
 from compiler.schedule.attention_form import AttentionForm
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.factors import RightFactor
-from compiler.schedule.cpu.loops import each_run, in_parallel, part_count, share, wanted_tasks
+from compiler.schedule.cpu.loops import ABREAST, each_run, in_parallel, part_count, prefetch_run, share, wanted_tasks
 from compiler.schedule.cpu.tiles import Tile, tile_routine
 from compiler.schedule.cpu.transpose import transpose_routine, transpose_square
-from compiler.schedule.lanes import Lanes
+from compiler.schedule.lanes import Lanes, joined
 from compiler.schedule.loops import vectors
 from compiler.schedule.vectoriser import Point
 
-_TASK_QUERIES = 256
+_TASK_QUERIES = 512
 _MOST_BLOCK_KEYS = 192
 
 
@@ -65,7 +65,7 @@ class _Attention:
     def _allocate(self) -> None:
         """Tiles and squares run past the ends of the data, into padding. What they make of it is never read."""
         form, tile, allocate = self.form, self.tile, self.builder.allocate
-        queries, keys = self.task_panels * tile.columns, self.block + max(tile.rows, tile.width)
+        queries, keys = self.task_panels * tile.columns, self.block + max(tile.rows, tile.width, ABREAST)
         self.value_stride = round_up(round_up(self.columns, tile.rows), tile.width)
 
         # The state of the task's queries, and the keys that each query and each panel sees.
@@ -169,6 +169,7 @@ class _Attention:
         if product := self.form.product:
             queries = self.packed_queries.panel(at, panel.first // tile.columns - panel.number, panel.number, 0)
             with builder.loop(ceil_div(count, tile.rows), "tile") as number:
+                self._prefetch(at, first_key + self.block + panel.number * (self.block // tile.rows) + number, panel)
                 key = number * tile.rows
                 places = (
                     Place(self.packed_keys, (skipped + key) * self.key_stride),
@@ -184,6 +185,14 @@ class _Attention:
             places = Place(self.values, skipped * self.value_stride + column), Place(self.scores, 0), sums
             self._multiply(panel, places, (count, 1, self.value_stride, tile.columns, 1))
 
+    def _prefetch(self, at: Point, key: Index, panel: _Panel) -> None:
+        """Keys lie far apart, so that packing would wait for each. The first panels fetch one with each tile."""
+        form, at = self.form, at.inner({self.form.key: key})
+        assert form.product
+        with self.builder.when(below(panel.number, self.tile.rows)):
+            for value, axes in ((form.product.left, form.product.depth), (form.value, form.columns)):
+                prefetch_run(at, value, axes, 0, volume(axes))
+
     def _multiply(self, panel: _Panel, places: tuple[Place, ...], sizes: tuple[Index, ...]) -> None:
         for count in [panel.vectors] if isinstance(panel.vectors, int) else range(1, self.tile.vectors + 1):
             with self.builder.when(same(panel.vectors, count)):
@@ -198,17 +207,27 @@ class _Attention:
         peak = builder.variable(old_peak, tile.width)
         self._score(at, panel, lane, first_key, count, peak)
         shift = builder.let(finite_shift(peak))
-        fading = builder.let(exp(old_peak - shift))
+        fading = builder.let(decay(old_peak - shift))
         mass = builder.variable(const(0, tile.dtype), tile.width)
-        with builder.loop(count, "key") as key:
-            place = Place(self.scores, key * tile.columns + lane, tile.width)
-            builder.write(place, weight := builder.let(exp(Read(place) - shift)))
-            builder.assign([mass], [mass + weight])
+        with builder.loop(ABREAST - 1, "key") as beyond:
+            builder.write(self._score_at(count + beyond, lane), const(-math.inf, tile.dtype))
+        with builder.loop(ceil_div(count, ABREAST), "keys") as keys:
+            places = [self._score_at(keys * ABREAST + key, lane) for key in range(ABREAST)]
+            weights = builder.let(decay(joined([Read(place) - shift for place in places])))
+            parts = [
+                Shuffle(weights, weights, (*range(key * tile.width, (key + 1) * tile.width),)) for key in range(ABREAST)
+            ]
+            for place, part in zip(places, parts, strict=True):
+                builder.write(place, part)
+            builder.assign([mass], [mass + sum(parts[1:], parts[0])])
         builder.write(peaks, peak)
         builder.write(masses, Read(masses) * fading + mass)
-        with builder.loop(self.columns, "column") as column:
+        with builder.when(AnyLane(~equal(fading, 1))), builder.loop(self.columns, "column") as column:
             place = Place(self.sums, (panel.number * self.value_stride + column) * tile.columns + lane, tile.width)
             builder.write(place, Read(place) * fading)
+
+    def _score_at(self, key: Index, lane: Index) -> Place:
+        return Place(self.scores, key * self.tile.columns + lane, self.tile.width)
 
     def _score(self, at: Point, panel: _Panel, lane: Index, first_key: Index, count: Index, peak: Var) -> None:
         """Puts the scores in place of the products, and raises `peak` to them."""
@@ -232,7 +251,7 @@ class _Attention:
             if form.visible
         ]
         with builder.loop(count, "key") as key:
-            place = Place(self.scores, key * tile.columns + lane, tile.width)
+            place = self._score_at(key, lane)
             known = {
                 part: builder.let(Read(Place(buffer, key * tile.width, tile.width)))
                 for part, buffer in self.turned.items()

@@ -4,7 +4,7 @@ A factor that already lies that way in memory is read in place. Any other expres
 decode or a convolution's window, is evaluated into scratch memory a block at a time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from compiler.ir.contraction import Contraction
 from compiler.ir.index import Axis, Index, ceil_div, minimum
@@ -15,13 +15,15 @@ from compiler.ir.shapes import point, position, stride, volume
 from compiler.passes.memory import ALIGNMENT
 from compiler.schedule.analysis import longest_runs, reads_densely
 from compiler.schedule.builder import Builder
-from compiler.schedule.cpu.loops import each_run
+from compiler.schedule.cpu.loops import each_run, prefetch_run
 from compiler.schedule.cpu.tiles import Tile
 from compiler.schedule.cpu.transpose import transpose_square
 from compiler.schedule.loops import each_point, vectors
 from compiler.schedule.vectoriser import Point
 
 _LARGEST_WINDOW = 128
+_ROWS_AHEAD = 8
+"""The processor does not foresee reads that lie a page apart."""
 
 
 class LeftFactor:
@@ -85,35 +87,42 @@ class RightFactor:
         if self._in_place is not None:
             return
         product, tile, builder = self._product, self._tile, at.builder
-        columns = volume(product.columns)
-        with builder.loop(panels, "panel") as number:
-            first_column, base = (first + number) * tile.columns, number * self._panel_size
-            count = tile.columns if columns % tile.columns == 0 else minimum(tile.columns, columns - first_column)
-            count = builder.define("columns", count)
+        for base, _, count in self._each_panel(builder, first, panels):
             # Stale memory in the padding could hold denormals, which are slow to multiply.
             with builder.when(below(count, tile.columns)), builder.loop(depth * tile.vectors) as vector:
                 builder.write(Place(self._packed, base + vector * tile.width, tile.width), const(0, tile.dtype))
-            along_columns = reads_densely(product.right, product.columns[-1], tile.width)
-            if (
-                not along_columns
-                and len(product.depth) == 1
-                and reads_densely(product.right, product.depth[0], tile.width)
-            ):
-                self._pack_transposed(at, base, first_column, count, start, depth)
-            else:
-                self._pack(at, base, first_column, count, start, depth)
+        along_columns = reads_densely(product.right, product.columns[-1], tile.width)
+        is_turned = len(product.depth) == 1 and reads_densely(product.right, product.depth[0], tile.width)
+        if is_turned and not along_columns:
+            for panel in self._each_panel(builder, first, panels):
+                self._pack_transposed(at, *panel, start, depth)
+        elif window_size(product) == 1:
+            self._pack_rows(at, first, panels, start, depth)
+        else:
+            for panel in self._each_panel(builder, first, panels):
+                self._pack_windows(at, *panel, start, depth)
 
-    def _pack(self, at: Point, base: Index, first: Index, count: Index, start: Index, depth: Index) -> None:
+    def _each_panel(self, builder: Builder, first: Index, panels: Index) -> Iterator[tuple[Index, Index, Index]]:
+        """Where it lies in the packed block, its first column, and how many it has."""
+        columns, width = volume(self._product.columns), self._tile.columns
+        with builder.loop(panels, "panel") as number:
+            count = width if columns % width == 0 else minimum(width, columns - (first + number) * width)
+            yield number * self._panel_size, (first + number) * width, builder.define("columns", count)
+
+    def _pack_rows(self, at: Point, first: Index, panels: Index, start: Index, depth: Index) -> None:
         product, tile, builder = self._product, self._tile, at.builder
         columns, right = longest_runs(product.columns, product.right)
-        if (window := window_size(product)) == 1:
-            with builder.loop(depth, "k") as k:
-                for each, column in each_run(
-                    at.inner(point(product.depth, start + k)), columns, first, count, tile.width
-                ):
+        with builder.loop(depth, "k") as k:
+            row, later = (at.inner(point(product.depth, start + k + ahead)) for ahead in (0, _ROWS_AHEAD))
+            prefetch_run(later, right, columns, first * tile.columns, panels * tile.columns)
+            for base, first_column, count in self._each_panel(builder, first, panels):
+                for each, column in each_run(row, columns, first_column, count, tile.width):
                     place = each.lanes.place(self._packed, base + k * tile.columns + column)
                     builder.write(place, each.value(right), each.lanes.mask)
-            return
+
+    def _pack_windows(self, at: Point, base: Index, first: Index, count: Index, start: Index, depth: Index) -> None:
+        product, tile, builder, window = self._product, self._tile, at.builder, window_size(self._product)
+        columns, right = longest_runs(product.columns, product.right)
         # The masks of a convolution's padding depend on the place in the window, but not on the channel.
         channel_axis, *window_axes = product.depth
         for run, column in each_run(at, columns, first, count, tile.width):

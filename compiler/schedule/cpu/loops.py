@@ -4,15 +4,18 @@ from collections.abc import Iterator, Sequence
 
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Axis, Index, ceil_div, maximum, minimum
-from compiler.ir.loops import THREADS
-from compiler.ir.node import find
-from compiler.ir.scalar import Expr
-from compiler.ir.shapes import point
+from compiler.ir.loops import THREADS, Place, Prefetch
+from compiler.ir.node import find, walk
+from compiler.ir.scalar import Buffer, Expr, Load, Lookup, is_costly
+from compiler.ir.shapes import point, stride
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
+from compiler.passes.memory import ALIGNMENT
 from compiler.schedule.builder import Builder
 from compiler.schedule.loops import vectors
 from compiler.schedule.vectoriser import Point
+
+ABREAST = 4
 
 _GRAIN = 1 << 15
 """The work, in simple operations on one element, below which another thread costs more than it saves."""
@@ -49,14 +52,21 @@ def width_for(stage: Stage, machine: Machine) -> int:
     return machine.lanes(DType.FLOAT64 if has_doubles else DType.FLOAT32)
 
 
-def each_run(at: Point, axes: Sequence[Axis], first: Index, count: Index, width: int) -> Iterator[tuple[Point, Index]]:
+def widths_for(values: object, width: int) -> tuple[int, ...]:
+    """A costly function is a long chain of steps that wait for each other, so several vectors go through it abreast."""
+    return (ABREAST * width, width) if any(map(is_costly, walk(values))) else (width,)
+
+
+def each_run(
+    at: Point, axes: Sequence[Axis], first: Index, count: Index, *widths: int
+) -> Iterator[tuple[Point, Index]]:
     """`count` points of `axes` from the position `first` on, in vectors that never cross the end of the last axis.
 
     With each comes its distance from `first`, lane by lane.
     """
     builder, last = at.builder, axes[-1]
     if len(axes) == 1:
-        for start, lanes in vectors(builder, count, width):
+        for start, lanes in vectors(builder, count, *widths):
             yield at.inner({last: first + start + lanes.lane}, lanes), start + lanes.lane
         return
     first_row = builder.define("row", first // last.extent)
@@ -65,6 +75,21 @@ def each_run(at: Point, axes: Sequence[Axis], first: Index, count: Index, width:
         low = builder.define("low", maximum(first - row_start, 0))
         length = builder.define("length", minimum(first + count - row_start, last.extent) - low)
         row = at.inner(point(axes[:-1], first_row + run))
-        for start, lanes in vectors(builder, length, width):
+        for start, lanes in vectors(builder, length, *widths):
             along = low + start + lanes.lane
             yield row.inner({last: along}, lanes), row_start + along - first
+
+
+def prefetch(builder: Builder, buffer: Buffer, start: Index, count: Index) -> None:
+    """The cache lines of `count` elements."""
+    line = ALIGNMENT // buffer.dtype.bytes
+    with builder.loop(ceil_div(count, line), "line") as number:
+        builder.emit(Prefetch(Place(buffer, start + number * line)))
+
+
+def prefetch_run(at: Point, value: Expr, axes: Sequence[Axis], first: Index, count: Index) -> None:
+    """What `value` reads along `count` points of the axes, where that is contiguous. The points need not exist."""
+    start = at.inner(point(axes, first))
+    for load in find(value, Load):
+        if stride(load.offset, axes[-1]) == 1 and not find(load, Lookup):
+            prefetch(at.builder, load.buffer, start.index(load.offset), minimum(count, axes[-1].extent))

@@ -16,7 +16,7 @@ from compiler.ir.stages import Stage
 from compiler.machine import Machine
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.factors import LeftFactor, RightFactor, window_size
-from compiler.schedule.cpu.loops import each_run, part_count, share, wanted_tasks
+from compiler.schedule.cpu.loops import each_run, part_count, share, wanted_tasks, widths_for
 from compiler.schedule.cpu.tiles import Tile, tile_routine
 from compiler.schedule.vectoriser import Point
 
@@ -120,9 +120,10 @@ class _Matmul:
         elif self.columns % self.tile.columns != 0:
             whole_vectors = minimum(count // self.tile.width, (self.columns - first_column) // self.tile.width)
             count = builder.define("vectors", whole_vectors) * self.tile.width
+        widths = widths_for(self.stage.values, self.tile.width)
         with builder.loop(height, "row") as row:
             in_row = at.inner(point(product.rows, first_row + row))
             in_row.hoist(self.stage.values, product.columns)
-            for each, column in each_run(in_row, product.columns, first_column, count, self.tile.width):
+            for each, column in each_run(in_row, product.columns, first_column, count, *widths):
                 total = builder.let(each.lanes.read(self.sums, sums + row * self.sums_stride + column))
                 each.inner({}, known={product.reduction.results[0]: total}).store(self.stage)

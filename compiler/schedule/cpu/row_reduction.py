@@ -6,11 +6,12 @@ the cache. A costly value that two passes need, such as softmax's exponentials, 
 
 from collections.abc import Iterator, Sequence
 
+from compiler.ir.arithmetic import decay
 from compiler.ir.index import Axis, ceil_div, product
-from compiler.ir.loops import Place, Prefetch, Shuffle
-from compiler.ir.node import Node, find, substitute, walk
-from compiler.ir.reductions import Reducer, Reduction
-from compiler.ir.scalar import TRUE, Buffer, Expr, Load, Lookup, is_costly
+from compiler.ir.loops import Shuffle
+from compiler.ir.node import Node, find, rewrite, substitute, walk
+from compiler.ir.reductions import Reduced, Reducer, Reduction
+from compiler.ir.scalar import TRUE, Apply, Buffer, Expr, Load, Lookup, is_costly
 from compiler.ir.shapes import estimate, extents, point, position, volume
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
@@ -18,7 +19,7 @@ from compiler.schedule.accumulator import Accumulator
 from compiler.schedule.analysis import dense_row_axis, reads_densely, row_axes, work
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.column_reduction import ACCUMULATORS
-from compiler.schedule.cpu.loops import in_parallel, width_for
+from compiler.schedule.cpu.loops import in_parallel, prefetch, width_for
 from compiler.schedule.loops import each_vector
 from compiler.schedule.vectoriser import Point
 
@@ -42,8 +43,20 @@ def row_reduction(stage: Stage, machine: Machine, builder: Builder) -> str | Non
         if across and estimate(reduction.axes[-1].extent) < width // 2:
             return "the rows are too short to fill a vector"
 
+    stage = stage.with_values(rewrite(stage.values, _as_decay))
     for row in in_parallel(builder, volume(rows), work(stage.values) + volume(inner)):
         _Row(stage, inner, Point(builder, point(rows, builder.define("row", row))), width).emit()
+    return None
+
+
+def _as_decay(node: Node) -> Expr | None:
+    """The exponential of an element less the largest of its row."""
+    match node:
+        case Apply(primitive="exp", operands=(Apply(primitive="sub", operands=(element, Reduced(peak))) as shifted,)):
+            own = [axis for axis in find(element, Axis) if axis in element.free - peak.free]
+            is_peak = peak.reducer.name == "max" and extents(own) == extents(peak.axes)
+            if is_peak and substitute(peak.elements, dict(zip(peak.axes, own, strict=True))) == (element,):
+                return decay(shifted)
     return None
 
 
@@ -68,7 +81,7 @@ class _Row:
         to_keep = dict(self._worth_keeping(reduction))
         is_cheap = not any(map(is_costly, self._own_nodes(reduction.elements)))
         is_long = estimate(reduction.axes[-1].extent) >= 2 * ACCUMULATORS * self.width
-        widths = (ACCUMULATORS * self.width, self.width) if is_cheap and is_long else (self.width,)
+        widths = (ACCUMULATORS * self.width, self.width) if is_long else (self.width,)
         *outer, last = extents(reduction.axes)
         steps = {width: product(outer) * ceil_div(last, width) for width in widths}
         steps |= {self.width: product(outer) * ACCUMULATORS} if len(widths) > 1 else {}
@@ -89,13 +102,16 @@ class _Row:
         """A costly pass leaves memory idle, and so fetches for the cheap ones: this row's output, and the next row."""
         first_lane = at.inner(dict(zip(at.axes, substitute(tuple(at.axes.values()), {at.lanes.lane: 0}), strict=True)))
         length = volume(reduction.axes)
-        for load in self._own_nodes(reduction.elements):
-            if isinstance(load, Load) and not load.free.isdisjoint(self.at.axes) and not find(load, Lookup):
-                at.builder.emit(Prefetch(Place(load.buffer, first_lane.index(load.offset) + length)))
+        places = [
+            (load.buffer, first_lane.index(load.offset) + length)
+            for load in self._own_nodes(reduction.elements)
+            if isinstance(load, Load) and not load.free.isdisjoint(self.at.axes) and not find(load, Lookup)
+        ]
         if volume(self.inner) == length and self.stage.axes[-len(self.inner) :] == self.inner:
             start = first_lane.index(position(self.stage.axes[: -len(self.inner)]) * length + position(reduction.axes))
-            for output in self.stage.outputs:
-                at.builder.emit(Prefetch(Place(output, start)))
+            places += ((output, start) for output in self.stage.outputs)
+        for buffer, start in places:
+            prefetch(at.builder, buffer, start, at.lanes.width)
 
     def _worth_keeping(self, reduction: Reduction) -> Iterator[tuple[Expr, Buffer]]:
         """The costly parts of the reduction's elements that the output needs too, each with memory for a row of it."""

@@ -38,6 +38,18 @@ def test_error_bound(name, reference, ulps, target):
 
 
 @on_every_target
+def test_the_exponential_of_a_softmax(target):
+    x = -np.abs(np.concatenate([EVERY_KIND_OF_FLOAT, SPECIAL, np.linspace(0, 90, 400_001, dtype="f4")]))
+    x = np.append(x[~np.isnan(x)], np.float32(0))
+    got, exact = run("R.exp(x - R.max(x))", target, x=x), np.exp(x.astype("f8"))
+    assert got[-1] == 1
+    assert not got[exact < 2.0**-126].any()
+    errors = (np.abs(got - exact) / np.spacing(exact.astype("f4"))) * (exact >= 2.0**-126)
+    assert errors[x >= -20].max() <= 4
+    assert errors.max() <= 6
+
+
+@on_every_target
 def test_gelu_keeps_its_digits_in_the_tail(target):
     x = np.concatenate([SPECIAL, np.linspace(-20, 20, 400_001, dtype="f4")])
     got = run("R.nn.gelu(x)", target, x=x)
