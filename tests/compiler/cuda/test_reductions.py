@@ -44,6 +44,14 @@ def test_columns(shape):
     assert_close(compiled(x), softmax(x, 0), "float32")
 
 
+@pytest.mark.parametrize("count", [2, 24])
+def test_many_reductions_of_columns_fit_in_shared_memory(count):
+    arrays = {f"x{n}": random(16, 64, dtype="int8", seed=n) for n in range(count)}
+    compiled = build(" + ".join(f"R.argmax({name}, 0) - R.argmin({name}, 0)" for name in arrays), arrays)
+    assert set(compiled.schedules) == {"column_reduction"}
+    assert_close(compiled(*arrays.values()), sum(x.argmax(0) - x.argmin(0) for x in arrays.values()))
+
+
 def test_a_long_reduction_with_few_results_is_shared_by_many_blocks():
     compiled = build("R.mean(x, 0), R.argmax(x)", {"x": (("n", 3), "float32")})
     assert len(compiled.schedules) == 4
