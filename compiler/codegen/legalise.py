@@ -36,6 +36,9 @@ def _cast(x: Expr, target: DType) -> Expr | None:
     if source.is_float and target.is_integer and (target.bits < 32 or target is _U32):
         # Through a wider integer, so that a value out of range wraps, as it does in NumPy.
         return cast(cast(x, DType.INT32 if target.bits < 32 else DType.INT64), target)
+    if source.is_float and target is DType.UINT64:
+        is_high = x >= 2.0**63
+        return cast(cast(select(is_high, x - 2.0**64, x), DType.INT64), target)
     return None
 
 

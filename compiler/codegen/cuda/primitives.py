@@ -27,6 +27,8 @@ _INTEGER_OPERATORS = {
     "shl": "{U}({1}) < {bits} ? {U}({0}) << {1} : 0",
     "shr": "{U}({1}) < {bits} ? {0} >> {1} : -({0} < 0)",
 }
+# A plain cast of a value that is out of range would be undefined.
+_TRUNCATIONS = {DType.INT32: "int", DType.INT64: "ll"}
 _LOGIC = {"and": "{0} & {1}", "or": "{0} | {1}", "not": "!{0}"}
 
 
@@ -55,6 +57,8 @@ def primitive(node: Apply, operands: Sequence[str]) -> str:
     name, source, target = node.primitive, node.operands[0].dtype, type_name(node.dtype)
     if name == "bitcast":
         return f"bits_as<{target}>({operands[0]})"
+    if name == "cast" and source.is_float and node.dtype.is_integer:
+        return f"__{'float' if source is DType.FLOAT32 else 'double'}2{_TRUNCATIONS[node.dtype]}_rz({operands[0]})"
     if name == "cast":
         function = f"from_{type_name(source)}" if source.is_half else f"to_{target}" if node.dtype.is_half else target
         return f"{function}({operands[0]})"

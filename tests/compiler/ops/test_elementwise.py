@@ -105,6 +105,15 @@ def test_astype(source):
         np.testing.assert_array_equal(got, x.astype("f8").astype(dtype), strict=True)
 
 
+@on_cuda_too
+@pytest.mark.parametrize("source", ["float32", "float64"])
+def test_negative_floats_wrap_into_unsigned_integers(source):
+    x = np.array([-1.5, -0.5, -300, 7.9, 2**63, 2**64 - 2**40], source)
+    wide, narrow = run('R.astype(x, "uint64"), R.astype(y, "uint32")', x=x, y=x[:4])
+    assert wide.tolist() == [2**64 - 1, 0, 2**64 - 300, 7, 2**63, 2**64 - 2**40]
+    assert narrow.tolist() == [2**32 - 1, 0, 2**32 - 300, 7]
+
+
 def test_where_clip_and_predicates():
     x, c = np.array([np.nan, -np.inf, 3, -2, 0.5], "f4"), random(2, 5, dtype="bool")
     results = run(
