@@ -44,6 +44,11 @@ class GpuKernel(Kernel):
     def written(self) -> frozenset[Buffer]:
         return frozenset(write.place.buffer for write in find(self.body, Write))
 
+    @property
+    def shares_results(self) -> bool:
+        """Whether its barriers order accesses to global memory. Those of a kernel with shared memory must not."""
+        return not self.shared and bool(find(self.body, Barrier))
+
 
 class Barrier(Statement):
     """Every thread of the block must reach it. After it, each sees what the others wrote before it."""

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from compiler.ir.index import Atom, Division, Extremum, Index, Quotient, Sum, nonnegative, terms
 from compiler.ir.scalar import Expr, Lookup
 
-_NARROW = 2**31
+_NARROW = 2**31 - 1
+"""One short of the limit, since a loop's counter goes one past its last value."""
 
 
 def index_type(index: Index) -> str:

@@ -65,7 +65,7 @@ class _Printer:
     def print(self, entry: str) -> list[str]:
         kernel = self._kernel
         parameters = [
-            *(f"{'const ' * (each not in kernel.written)}{_pointer(each, '__restrict__ ')}" for each in kernel.buffers),
+            *map(self._parameter, kernel.buffers),
             *(f"const i64 {size}" for size in kernel.sizes),
             *["u8* scratch"] * bool(kernel.scratch),
             *["i32* fault, const i64 first_fault"] * bool(kernel.faults),
@@ -75,6 +75,13 @@ class _Printer:
             self._preamble()
             self._statements(kernel.body)
         return self._lines
+
+    def _parameter(self, buffer: Buffer) -> str:
+        """`__restrict__` lets the compiler move accesses across a barrier, as if no other thread made any."""
+        kernel = self._kernel
+        if buffer not in kernel.written:
+            return f"const {_pointer(buffer, '__restrict__ ')}"
+        return _pointer(buffer, "" if kernel.shares_results else "__restrict__ ")
 
     def _preamble(self) -> None:
         kernel = self._kernel

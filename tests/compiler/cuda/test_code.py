@@ -6,6 +6,8 @@ import pytest
 
 import shardforge
 from compiler.codegen.cuda import nvrtc
+from compiler.codegen.cuda.indices import index_type
+from compiler.ir.index import Axis
 from tests.compiler.cuda.offloading import NHWC, after, module
 from tests.harness import CUDA, build, random
 
@@ -29,6 +31,10 @@ KERNELS = {
         TENSOR_CORES,
     ),
     "layer norm": (module("R.nn.layer_norm(x, g, g, -1)", x=("m", 8192), g=(8192,)), ("shfl.sync", *VECTORS)),
+    "wide sums of narrow columns": (
+        module("w = R.astype(x, 'int64')\nreturn R.sum(w, 0) + R.max(w, 0) + R.min(w, 0)", "int8", x=(160, 4096)),
+        ("shfl.sync",),
+    ),
     "elementwise": (module("a * a", a=("n",)), VECTORS),
 }
 
@@ -41,6 +47,18 @@ def test_kernels_assemble_without_spills_and_hold_the_instructions_that_they_sho
         binary = nvrtc.build(unit, architecture)
         assert set(re.findall(rb"(\d+) bytes spill", binary.log)) == {b"0"}
         assert [each for each in instructions if each.encode() not in binary.ptx] == []
+
+
+def test_a_counter_is_wide_enough_for_the_end_of_its_loop():
+    assert [index_type(Axis("k", end)) for end in (2**31 - 1, 2**31)] == ["i32", "i64"]
+
+
+def test_memory_through_which_threads_meet_is_not_restricted():
+    source = module("R.scatter_elements(x, i, u, reduction='add')", "float32", x=(100,), i=((5,), "int64"), u=(5,))
+    (unit,) = after("codegen", source).values()
+    parameters = re.search(r"loop_nest\((.*)\)", unit.source)[1].split(", ")
+    assert "__syncthreads" in unit.source
+    assert [each.startswith("const") for each in parameters if "__restrict__" in each] == [True] * 3
 
 
 def counted(body, **arrays):
