@@ -6,6 +6,8 @@ import importlib
 import math
 import weakref
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -31,6 +33,8 @@ _WORTH_ALIGNING = 4096
 _WORTH_RECYCLING = range(1 << 17, 1 << 28)
 _IDLE_BLOCKS = 8
 
+_first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
+
 
 def numpy_dtype(name: str | None) -> np.dtype[Any]:
     if name == "bfloat16":
@@ -40,7 +44,11 @@ def numpy_dtype(name: str | None) -> np.dtype[Any]:
 
 
 def address(array: Array) -> int:
-    return array.ctypes.data
+    try:
+        return ctypes.addressof(_first_byte(array))
+    except (TypeError, ValueError):
+        # Three times as slow, but it takes any array: read-only, empty, or of a dtype that no buffer can describe.
+        return array.ctypes.data
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -70,6 +78,11 @@ class Recycler:
         weakref.finalize(lease, self._idle.append, block).atexit = False
         return np.ndarray(shape, dtype, lease)  # type: ignore[arg-type]
 
+    def allocator(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
+        """For many arrays of one kind."""
+        is_small = math.prod(shape) * dtype.itemsize < _WORTH_ALIGNING
+        return partial(np.empty, shape, dtype) if is_small else partial(self.allocate, shape, dtype)
+
     def _take(self, size: int) -> Array:
         with contextlib.suppress(IndexError):
             for _ in range(len(self._idle)):
@@ -85,6 +98,9 @@ def snapshot(array: Array) -> Array:
     return copy
 
 
+def is_dense(array: Array) -> bool:
+    return array.flags.c_contiguous and array.flags.aligned
+
+
 def dense(array: Array) -> Array:
-    flags = array.flags
-    return array if flags.c_contiguous and flags.aligned else snapshot(array)
+    return array if is_dense(array) else snapshot(array)

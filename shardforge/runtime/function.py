@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from api_schemas.manifest import FunctionInfo, ValueInfo
 from shardforge.runtime.arguments import Leaf, by_name, leaves, shape_of
-from shardforge.runtime.arrays import Tensor, numpy_dtype
+from shardforge.runtime.arrays import Tensor, is_dense, numpy_dtype
 from shardforge.runtime.caches import Caches, KVCache
 from shardforge.runtime.entry import Entry, Measured, Readings, Shapes, Shards, Sizing
 from shardforge.runtime.shards import NOTHING
+from shardforge.runtime.shortcuts import Shortcut, signature
 
 if TYPE_CHECKING:
     from shardforge.simulator import Counts
 
 _NO_TENSOR = (tuple, KVCache)
+_MOST_SHORTCUTS = 256
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,31 @@ class Function:
     def __init__(self, entry: Entry, bound: Bound, measures: Sequence[Function] = ()) -> None:
         self._entry, self._bound, self._measures = entry, bound, measures
         self._open = {param.name: param for param in entry.info.params if param.name not in bound.params}
+        self._shortcuts: dict[Hashable, Shortcut | None] = {}
 
     @property
     def info(self) -> FunctionInfo:
         return self._entry.info
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._measure_and_call(args, kwargs)
+        arguments = (*args, *kwargs.values())
+        if shortcut := self._shortcuts.get(key := signature(arguments, kwargs)):
+            return shortcut.call(arguments)
+        results = self._measure_and_call(args, kwargs)
+        if key is not None and key not in self._shortcuts:
+            if len(self._shortcuts) >= _MOST_SHORTCUTS:
+                self._shortcuts.clear()
+            self._shortcuts[key] = self._shortcut(self._complete(args, kwargs))
+        return results
+
+    def _shortcut(self, arrays: Mapping[str, Any]) -> Shortcut | None:
+        """For calls like one that has passed, if nothing had to be measured, copied or prepared for it."""
+        bound = self._bound
+        if self._measures or bound.waiting or (self.info.bind_kernels and not bound.is_prepared):
+            return None
+        if not all(self._open[name].kind == "tensor" and is_dense(array) for name, array in arrays.items()):
+            return None
+        return self._entry.shortcut(self._entry.sizing(self._shapes(arrays)), bound.shards, list(arrays))
 
     def profile(self, /, *args: Any, **kwargs: Any) -> list[float]:
         """Makes a call, and gives the seconds that each of `info.kernels` took on the first rank of this process."""

@@ -16,7 +16,7 @@ class Memory:
 
     def __init__(self, transport: Transport, local_ranks: Sequence[int]) -> None:
         self._transport, self._local = transport, local_ranks
-        self._recycler = Recycler()
+        self.recycler = Recycler()
 
     def accept(self, param: ValueInfo, value: object) -> Tensor:
         """An argument, where it lies."""
@@ -38,7 +38,7 @@ class Memory:
         return False
 
     def allocate(self, shape: Shape, dtype: np.dtype[Any], rank: int) -> Tensor:
-        return self._recycler.allocate(shape, dtype)
+        return self.recycler.allocate(shape, dtype)
 
     def copy(self, tensor: Any) -> Tensor:
         return snapshot(tensor)
@@ -66,7 +66,7 @@ class Memory:
         sources = self._transport.fetch(shards, where.sources, dtype)
         if where.blocks is None:
             return next(iter(sources.values()))
-        whole = self._recycler.allocate(where.shape, dtype)
+        whole = self.recycler.allocate(where.shape, dtype)
         for rank, shard in sources.items():
             whole[where.blocks[rank]] = shard
         return whole

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import struct
 import tempfile
 import weakref
 from collections.abc import Sequence
@@ -31,7 +32,7 @@ class Library:
         self._artifact = artifact
         self._threads = threads
         self.native = _open(artifact)
-        self._idle: list[int] = []
+        self._idle: list[ctypes.c_void_p] = []
         weakref.finalize(self, _destroy, self.native, self._idle)
 
     def call(
@@ -41,23 +42,23 @@ class Library:
         self._artifact.require_unchanged()
         library = self.native
         try:
-            context = self._idle.pop()
+            handle = self._idle.pop()
         except IndexError:
             context = library.shardforge_create(self._threads)
             if not context:
                 raise MemoryError from None
             self.transport.connect(library, context)
-        handle = ctypes.c_void_p(context)
+            handle = ctypes.c_void_p(context)
         try:
             if timings is not None:
                 library.shardforge_profile(handle, timings)
-            if not getattr(library, entry)(handle, sizes, (ctypes.c_void_p * len(pointers))(*pointers)):
+            if not getattr(library, entry)(handle, sizes, struct.pack("P" * len(pointers), *pointers)):
                 return None
             message: str = library.shardforge_error(handle).decode()
         finally:
             if timings is not None:
                 library.shardforge_profile(handle, None)
-            self._idle.append(context)
+            self._idle.append(handle)
         if message in _RESOURCE_ERRORS:
             raise MemoryError(message)
         return message
@@ -86,6 +87,6 @@ def _open(artifact: Artifact) -> ctypes.CDLL:
     return _LOADED[checksum]
 
 
-def _destroy(library: ctypes.CDLL, contexts: list[int]) -> None:
+def _destroy(library: ctypes.CDLL, contexts: list[ctypes.c_void_p]) -> None:
     while contexts:
-        library.shardforge_destroy(ctypes.c_void_p(contexts.pop()))
+        library.shardforge_destroy(contexts.pop())

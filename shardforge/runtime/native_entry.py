@@ -7,11 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from api_schemas.manifest import FunctionInfo
-from shardforge.runtime.arrays import Array, address
+from shardforge.runtime.arrays import Array, address, numpy_dtype
 from shardforge.runtime.caches import Caches, Home, Stores, lent, share_lengths
 from shardforge.runtime.entry import Entry, Phase, Readings, Shards, Sizing
 from shardforge.runtime.memory import Memory
 from shardforge.runtime.native import Library
+from shardforge.runtime.shortcuts import Shortcut
+from shardforge.runtime.transport import Transport
 
 
 class _NativeStores(Stores):
@@ -49,6 +51,23 @@ class NativeEntry(Entry):
         self._home = Home(len(local), library.compiler)
         self._new_stores = functools.partial(_NativeStores, library.native, len(local))
 
+    def shortcut(self, sizing: Sizing, bound: Shards, arguments: Sequence[str]) -> Shortcut | None:
+        is_alone = self.ranks.count == 1 and type(self.transport) is Transport
+        if not is_alone or self._caches or any(result.kind != "tensor" for result in self.info.results):
+            return None
+        library, symbol, slot = self._library, f"{self.info.native.prefix}_run", self._table.index
+
+        def enter(pointers: Sequence[int]) -> None:
+            if message := library.call(symbol, sizing.table, pointers):
+                raise self._refusal(message, sizing)
+
+        results = [
+            (slot(name), self.memory.recycler.allocator(sizing.values[name].shape, numpy_dtype(result.dtype)))
+            for name, result in self.results.items()
+        ]
+        pointers = self._pointers(bound, self._fixed)
+        return Shortcut(pointers, [*map(slot, arguments)], results, enter, self.info.returns_tuple)
+
     def _call(self, phase: Phase, sizing: Sizing, buffers: Shards, caches: Caches, readings: Readings | None) -> None:
         if not caches:
             self._enter(phase, sizing, buffers, self._fixed, readings)
@@ -67,14 +86,17 @@ class NativeEntry(Entry):
         others: Mapping[str, Sequence[int]],
         readings: Readings | None,
     ) -> None:
-        pointers = [
-            address(buffers[name][rank]) if name in buffers else others[name][rank] if name in others else 0
-            for rank in range(len(self.ranks.local))
-            for name in self._table
-        ]
+        pointers = self._pointers(buffers, others)
         timings = None if readings is None else (ctypes.c_double * len(readings.seconds))()
         self.transport.agree(f"{phase} {self.name} of {self._library.name}", sizing.symbols)
         if message := self._library.call(f"{self.info.native.prefix}_{phase}", sizing.table, pointers, timings):
             raise self._refusal(message, sizing)
         if readings and timings:
             readings.seconds[:] = timings
+
+    def _pointers(self, buffers: Mapping[str, Sequence[Any]], others: Mapping[str, Sequence[int]]) -> list[int]:
+        return [
+            address(buffers[name][rank]) if name in buffers else others[name][rank] if name in others else 0
+            for rank in range(len(self.ranks.local))
+            for name in self._table
+        ]
