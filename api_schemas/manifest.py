@@ -108,6 +108,8 @@ class KernelInfo(BaseModel):
     ops: list[str]
     lines: list[int] = Field(description="The source lines of the ops.")
     nodes: list[str] = Field(default=[], description="In place of the lines, in a graph.")
+    flops: Size = Field(default=0, description="Floating-point operations on one device, whatever the schedule.")
+    bytes: Size = Field(default=0, description="What it reads and writes there, with each element counted once.")
     declined: dict[str, str] = Field(description="Why each schedule rule before the one used did not apply.")
     unfused: dict[str, str] = Field(description="Why each op that feeds this kernel is not part of it.")
 

@@ -22,8 +22,8 @@ def _convolution(image: Tensor, w: Tensor) -> Tensor:
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> Tensor:
-    by_head = (each.transpose(1, 2) for each in (q, k, v))
-    return functional.scaled_dot_product_attention(*by_head, is_causal=is_causal).transpose(1, 2)
+    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal).transpose(1, 2)
 
 
 _PEERS: Mapping[str, Callable[..., Tensor]] = {

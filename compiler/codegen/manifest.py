@@ -110,6 +110,8 @@ def _kernels(steps: Sequence[Step], unfused: Mapping[Buffer, str]) -> list[Kerne
             ops=[origin.op for origin in step.origins],
             lines=sorted({place.line for place in _places(step) if place.line}),
             nodes=list(dict.fromkeys(place.node for place in _places(step) if place.node)),
+            flops=size_text(step.flops),
+            bytes=size_text(step.bytes_moved),
             declined=dict(step.declined),
             unfused={
                 str(producers[each]): unfused[each] for each in step.inputs if each in producers and each in unfused

@@ -205,6 +205,8 @@ class Launch(Step):
     schedule: str
     declined: tuple[tuple[str, str], ...]
     """The rules that were tried before `schedule`, each with its reason."""
+    flops: Index
+    bytes_moved: Index
 
     @cached_property
     def inputs(self) -> tuple[Buffer, ...]:

@@ -14,6 +14,7 @@ from compiler.ir.shapes import volume
 from compiler.ir.stages import Program, Stage, Step
 from compiler.schedule.builder import Builder
 from compiler.schedule.canonical import canonicalise
+from compiler.schedule.cost import bytes_moved, flops
 
 _Machine = TypeVar("_Machine")
 _Builder = TypeVar("_Builder", bound=Builder)
@@ -54,7 +55,8 @@ class Scheduler(Generic[_Machine, _Builder]):
         kernel, rule, declined = self._kernels[key]
         buffers = tuple(canonical.buffers[buffer] for buffer in kernel.buffers)
         sizes = substitute(kernel.arguments, canonical.sizes)
-        return Launch(step.origins, step.outputs, kernel, buffers, sizes, below(0, volume(step.axes)), rule, declined)
+        when, cost = below(0, volume(step.axes)), (flops(step), bytes_moved(step))
+        return Launch(step.origins, step.outputs, kernel, buffers, sizes, when, rule, declined, *cost)
 
     def _kernel(
         self, step: Stage | Nest, sizes: tuple[Symbol, ...], barred: _Declined

@@ -5,35 +5,55 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import astuple
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from api_schemas.manifest import KernelInfo
 from shardforge.cli.inspect import kernel_cells
 from shardforge.cli.page import Page
+from shardforge.runtime.entry import Readings
+from shardforge.runtime.sizes import Symbols, evaluate
 
 if TYPE_CHECKING:
     from shardforge.simulator import Counts
 
 
-def print_profile(kernels: Sequence[KernelInfo], launches: Sequence[float]) -> None:
-    """The seconds of the launches in their order, and then summed by schedule, with the slowest first."""
-    total, page = sum(launches), Page(cuts_tables=False)
+class _Work(NamedTuple):
+    seconds: float
+    flops: int
+    bytes: int
 
-    def time_cells(seconds: float) -> tuple[str, str]:
-        return f"{1000 * seconds:8.3f}", f"{seconds / (total or 1):6.1%}"
 
-    by_schedule: defaultdict[str, list[float]] = defaultdict(list)
-    for kernel, seconds in zip(kernels, launches, strict=True):
-        by_schedule[kernel.schedule].append(seconds)
-    headings = ("ms".rjust(8), "share".rjust(6))
+def print_profile(kernels: Sequence[KernelInfo], readings: Readings) -> None:
+    """The launches in their order, and then summed by schedule, with the slowest first."""
+    total, page = sum(readings.seconds), Page(cuts_tables=False)
+
+    def cells(launches: Sequence[_Work]) -> tuple[str, ...]:
+        seconds = sum(each.seconds for each in launches)
+        amounts = sum(each.flops for each in launches), sum(each.bytes for each in launches)
+        rates = (f"{amount / seconds / 1e9:7.1f}" if amount else "" for amount in amounts)
+        return f"{1000 * seconds:8.3f}", f"{seconds / (total or 1):6.1%}", *rates
+
+    launches = [_work(kernel, each, readings.symbols) for kernel, each in zip(kernels, readings.seconds, strict=True)]
+    by_schedule: defaultdict[str, list[_Work]] = defaultdict(list)
+    for kernel, launch in zip(kernels, launches, strict=True):
+        by_schedule[kernel.schedule].append(launch)
+    headings = ("ms".rjust(8), "share".rjust(6), "GFLOP/s", "GB/s".rjust(7))
     page.table(
         (*headings, "kernel", "schedule", "ops"),
-        [(*time_cells(seconds), *kernel_cells(kernel)) for kernel, seconds in zip(kernels, launches, strict=True)],
+        [(*cells([launch]), *kernel_cells(kernel)) for kernel, launch in zip(kernels, launches, strict=True)],
     )
-    groups = [*sorted(by_schedule.items(), key=lambda group: -sum(group[1])), ("all", launches)]
+    groups = sorted(by_schedule.items(), key=lambda group: -sum(each.seconds for each in group[1]))
     page.table(
-        (*headings, "launches", "schedule"), [(*time_cells(sum(times)), len(times), name) for name, times in groups]
+        (*headings, "launches", "schedule"),
+        [(*cells(group), len(group), name) for name, group in [*groups, ("all", launches)]],
     )
+
+
+def _work(kernel: KernelInfo, seconds: float, symbols: Symbols) -> _Work:
+    """A launch that took no time did not run."""
+    if not seconds:
+        return _Work(0, 0, 0)
+    return _Work(seconds, evaluate(kernel.flops, symbols), evaluate(kernel.bytes, symbols))
 
 
 def print_counts(kernels: Sequence[KernelInfo], launches: Sequence[Counts | None]) -> None:

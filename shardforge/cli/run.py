@@ -49,7 +49,7 @@ def run_command(
         typer.Option(show_default="cuda", help="What runs a CUDA artifact. The simulator needs no GPU."),
     ] = None,
     profile: Annotated[
-        bool, typer.Option("--profile", help="Call it again, and print the time of each launch.")
+        bool, typer.Option("--profile", help="Call it again, and print the time and rates of each launch.")
     ] = False,
 ) -> None:
     """Call a function of an artifact once.
@@ -77,7 +77,7 @@ def run_command(
             returned, readings = function.observe(*arguments) if driver == "simulator" else (function(*arguments), None)
             seconds = time.perf_counter() - started
             # The first call has warmed the memory and the threads. Its caches are used, so this one gets new ones.
-            launches = function.profile(*arrays.assemble(params, iter(given))) if profile else []
+            timed = function.observe(*arrays.assemble(params, iter(given)))[1] if profile else None
         except (ValueError, TypeError, ArithmeticError, LookupError, MemoryError, RuntimeError) as error:
             fail(error)
         if not is_first:
@@ -93,8 +93,8 @@ def run_command(
         print(f"{entry} took {took}, with the preparation of its weights")
         if readings:
             print_counts(function.info.kernels, readings.counts)
-        if profile:
-            print_profile(function.info.kernels, launches)
+        if timed:
+            print_profile(function.info.kernels, timed)
 
 
 def _arrays(params: list[ValueInfo], inputs: Path | None, asked: list[str], announce: bool) -> list[Array]:

@@ -7,7 +7,7 @@ import ctypes
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from api_schemas.manifest import FunctionInfo, ValueInfo
@@ -16,6 +16,7 @@ from shardforge.runtime.arrays import Tensor, numpy_dtype
 from shardforge.runtime.caches import Caches, KVCache
 from shardforge.runtime.memory import Memory
 from shardforge.runtime.shards import NOTHING, Distribution, Ranks
+from shardforge.runtime.shortcuts import Shortcut
 from shardforge.runtime.transport import Transport
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ class Readings:
 
     seconds: list[float]
     counts: list[Counts | None]
+    symbols: dict[str, int] = field(default_factory=dict)
+    """All that the manifest's sizes may mention."""
 
 
 class Entry(ABC):
@@ -94,6 +97,8 @@ class Entry(ABC):
         self, sizing: Sizing, inputs: Shards, caches: Caches, readings: Readings | None
     ) -> Mapping[str, Sequence[Tensor | KVCache]]:
         results = self._allocate(self.results, sizing)
+        if readings:
+            readings.symbols.update(self.info.symbols_at(self.ranks.local[0], sizing.symbols))
         if not self._caches:
             self._call("run", sizing, {**inputs, **results}, {}, readings)
             return results
@@ -101,6 +106,10 @@ class Entry(ABC):
         self._call("run", sizing, {**inputs, **results}, caches, readings)
         returned = {name: self._caches[each.cache] for name, each in self.results.items() if each.kind == "cache"}
         return {**results, **{name: caches[first] for name, first in returned.items()}}
+
+    def shortcut(self, sizing: Sizing, bound: Shards, arguments: Sequence[str]) -> Shortcut | None:
+        """A quicker `run` for dense NumPy arrays, if there is one. It is good for as long as `bound` is alive."""
+        return None
 
     @abstractmethod
     def _call(self, phase: Phase, sizing: Sizing, buffers: Shards, caches: Caches, readings: Readings | None) -> None:

@@ -9,9 +9,11 @@ import pytest
 from typer.testing import CliRunner
 
 import shardforge
+from api_schemas.manifest import KernelInfo
 from compiler.pipeline import STAGES
 from shardforge.cli import app
-from shardforge.runtime.function import Function
+from shardforge.cli.profile import print_profile
+from shardforge.runtime.entry import Readings
 from tests.harness import function_text
 from tests.service import modules
 
@@ -163,17 +165,33 @@ def test_run_prints_the_time_of_each_launch_and_the_sums_by_schedule(monkeypatch
     assert [kernel.schedule for kernel in kernels] == ["row_reduction", "matmul", "row_reduction"]
     assert "share" not in cli("run", "m.zip").stdout
 
-    monkeypatch.setattr(Function, "profile", lambda *_: [0.001, 0.005, 0.002])
-    rows = [line.split()[:4] for line in cli("run", "m.zip", "--profile").stdout.splitlines()[3:] if line]
-    assert rows == [
-        ["ms", "share", "kernel", "schedule"],
-        ["1.000", "12.5%", kernels[0].name, "row_reduction"],
-        ["5.000", "62.5%", kernels[1].name, "matmul"],
-        ["2.000", "25.0%", kernels[2].name, "row_reduction"],
-        ["ms", "share", "launches", "schedule"],
-        ["5.000", "62.5%", "1", "matmul"],
-        ["3.000", "37.5%", "2", "row_reduction"],
-        ["8.000", "100.0%", "3", "all"],
+    profiled = [line for line in cli("run", "m.zip", "--profile").stdout.splitlines()[3:] if line]
+    assert [line.split()[4] for line in profiled[1:4]] == [kernel.name for kernel in kernels]
+
+
+def test_a_profile_gives_shares_and_rates_at_the_sizes_of_the_call(capsys):
+    def kernel(name, schedule, flops, moved):
+        return KernelInfo(
+            name=name, schedule=schedule, ops=[], lines=[], flops=flops, bytes=moved, declined={}, unfused={}
+        )
+
+    kernels = [
+        kernel("first", "row_reduction", "3 * n", "8 * n"),
+        kernel("second", "matmul", "500 * n", 10**7),
+        kernel("skipped", "matmul", "500 * n", 10**7),
+        kernel("third", "row_reduction", "6 * n", "4 * n"),
+    ]
+    print_profile(kernels, Readings([0.001, 0.005, 0, 0.002], [None] * 4, {"n": 10**6}))
+    assert [line.split()[:6] for line in capsys.readouterr().out.splitlines() if line] == [
+        ["ms", "share", "GFLOP/s", "GB/s", "kernel", "schedule"],
+        ["1.000", "12.5%", "3.0", "8.0", "first", "row_reduction"],
+        ["5.000", "62.5%", "100.0", "2.0", "second", "matmul"],
+        ["0.000", "0.0%", "skipped", "matmul"],
+        ["2.000", "25.0%", "3.0", "2.0", "third", "row_reduction"],
+        ["ms", "share", "GFLOP/s", "GB/s", "launches", "schedule"],
+        ["5.000", "62.5%", "100.0", "2.0", "2", "matmul"],
+        ["3.000", "37.5%", "3.0", "4.0", "2", "row_reduction"],
+        ["8.000", "100.0%", "63.6", "2.8", "4", "all"],
     ]
 
 
