@@ -18,6 +18,11 @@ class Machine:
     """The caches of one core, as the smaller of the target's common processors have them."""
     converts_float16: bool
 
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Whether one instruction multiplies pairs of int16 and adds each pair's products."""
+        return self.triple == _X86
+
     def lanes(self, dtype: DType = DType.FLOAT32) -> int:
         """How many elements to work on at once. Narrow types go in step with float32."""
         return self.vector_bytes // max(4, dtype.bytes)

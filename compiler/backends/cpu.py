@@ -16,6 +16,7 @@ from compiler.schedule.cpu import RULES
 from compiler.schedule.cpu.filtering import filter_convolutions
 from compiler.schedule.cpu.loop_nest import loop_nest
 from compiler.schedule.cpu.packing import pack_weights
+from compiler.schedule.cpu.pairing import pair_products
 from compiler.schedule.driver import Scheduler
 from compiler.schedule.layout import choose_layouts
 
@@ -28,7 +29,8 @@ class CpuBackend:
     def lay_out(self, program: Program) -> Program:
         program = choose_layouts(program, self._machine.lanes())
         program = filter_convolutions(program, self._machine) if self._options.winograd else program
-        return pack_weights(program, self._machine)
+        program = pack_weights(program, self._machine)
+        return pair_products(program) if self._machine.multiplies_pairs else program
 
     def schedule(self, program: Program) -> Program:
         return self._scheduler.schedule(program)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from compiler.ir.index import Axis
 from compiler.ir.reductions import Reducer, Reduction
-from compiler.ir.scalar import Apply, Expr
+from compiler.ir.scalar import Apply, Expr, apply
 from compiler.ir.stages import Stage
 
 
@@ -29,13 +29,17 @@ class Contraction:
     def depth(self) -> tuple[Axis, ...]:
         return self.reduction.axes
 
+    @property
+    def is_paired(self) -> bool:
+        """Whether each element of a factor holds two integers."""
+        (term,) = self.reduction.elements
+        return isinstance(term, Apply) and term.primitive == "dot2"
+
     @classmethod
     def of(cls, stage: Stage) -> Contraction | None:
         """The stage's only reduction, if it is a sum of products whose factors differ in their axes."""
         match stage.reductions:
-            case [
-                Reduction(Reducer(name="sum"), elements=(Apply(primitive="mul", operands=(left, right)),)) as reduction
-            ]:
+            case [Reduction(Reducer(name="sum"), elements=(Apply(_, "mul" | "dot2", (left, right)),)) as reduction]:
                 axes = [axis for axis in stage.axes if axis.extent != 1]
                 if not (exclusive := [axis for axis in axes if (axis in left.free) != (axis in right.free)]):
                     return None
@@ -50,3 +54,7 @@ class Contraction:
                     columns=tuple(axis for axis in exclusive if axis in right.free),
                 )
         return None
+
+
+def multiply_add(left: Expr, right: Expr, total: Expr, is_paired: bool) -> Expr:
+    return total + apply("dot2", left, right) if is_paired else apply("fma", left, right, total)

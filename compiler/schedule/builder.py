@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Axis, Index, Symbol, interval
 from compiler.ir.loops import THREADS, Assign, Define, For, If, Kernel, Let, Local, Place, Statement, Unrolled, Write
-from compiler.ir.scalar import FALSE, TRUE, Buffer, Const, Expr, Var
+from compiler.ir.node import substitute
+from compiler.ir.scalar import FALSE, TRUE, Buffer, Const, Expr, Var, as_index, index_value, select
 
 
 class Builder:
@@ -68,6 +69,21 @@ class Builder:
         """Make the kernel run as `count` tasks, and give the number of the current one."""
         self.task = Axis("task", count)
         return 0 if count == 1 else self.task
+
+    def either(self, condition: Expr) -> Iterator[bool]:
+        """Two kernels in one, with tasks of their own. The consumer emits one for each value of a size condition."""
+        if isinstance(condition, Const):
+            yield condition is TRUE
+            return
+        arms = []
+        for holds in (True, False):
+            self.task = Axis("task", 1)
+            with self._block() as body:
+                yield holds
+            arms.append((self.task, If(condition if holds else ~condition, tuple(body))))
+        self.tasks(as_index(select(condition, *(index_value(task.extent) for task, _ in arms))))
+        for task, arm in arms:
+            self.emit(substitute(arm, {task: self.task}))
 
     @contextmanager
     def loop(self, extent: Index, name: str = "n", unroll: int = 1) -> Iterator[Index]:

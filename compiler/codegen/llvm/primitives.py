@@ -86,6 +86,8 @@ def _integer_primitive(out: FunctionWriter, name: str, operands: Sequence[Value]
             return out.intrinsic(sign + name, x, y)
         case "fma":
             return out.binary("add", out.binary("mul", x, operands[1]), y)
+        case "dot2":
+            return _dot2(out, x, y)
         case "neg":
             return out.binary("sub", integer(0, x.type), x)
         case "not":
@@ -99,6 +101,17 @@ def _integer_primitive(out: FunctionWriter, name: str, operands: Sequence[Value]
             return out.select(fits, out.binary("shl" if name == "shl" else "lshr", x, y), integer(0, x.type))
     assert name in ("div", "rem"), name
     return divide(out, name, x, y, dtype.is_signed)
+
+
+def _dot2(out: FunctionWriter, x: Value, y: Value) -> Value:
+    """Spelled so that x86 selects `pmaddwd`."""
+    halves = Type("i16", 2 * x.type.lanes)
+    products = out.binary(
+        "mul", *(out.convert("sext", out.convert("bitcast", z, halves), halves.of("i32")) for z in (x, y))
+    )
+    if x.type.lanes == 1:
+        return out.binary("add", out.extract(products, 0), out.extract(products, 1))
+    return out.binary("add", *(out.shuffle(products, products, range(half, halves.lanes, 2)) for half in (0, 1)))
 
 
 def divide(out: FunctionWriter, name: str, x: Value, y: Value, signed: bool) -> Value:

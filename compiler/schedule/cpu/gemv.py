@@ -1,20 +1,43 @@
-"""A vector times a matrix. Memory sets its speed, so the matrix is streamed once, and decoded in registers."""
+"""A vector, or a few, times a matrix. Memory sets the speed, so the matrix is read once, in several streams at a time,
+and is decoded in registers. Vectors run along whichever of its sides is contiguous.
+"""
 
 from compiler.ir.contraction import Contraction
+from compiler.ir.scalar import FALSE, Expr, at_most
+from compiler.ir.shapes import estimate, volume
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
-from compiler.schedule.analysis import reads_densely
 from compiler.schedule.builder import Builder
-from compiler.schedule.cpu.fallback import across_lanes
-from compiler.schedule.cpu.tiles import Tile
+from compiler.schedule.cpu.dots import Dots
+from compiler.schedule.cpu.streams import FEW_ROWS, STREAMS, Matrix
+from compiler.schedule.cpu.strips import Strips
 
 
 def gemv(stage: Stage, machine: Machine, builder: Builder) -> str | None:
     if not (product := Contraction.of(stage)):
         return "it is no sum of products"
-    tile = Tile.of(product, machine)
-    if product.columns[-1] is not stage.axes[-1] or not reads_densely(product.right, stage.axes[-1], tile.width):
-        return "the matrix is not contiguous along the result"
-    widths = (tile.columns, tile.width) if tile.vectors > 1 else (tile.width,)
-    across_lanes(stage, builder, stage.axes, widths, block=tile.columns)
+    if product.rows:
+        return "neither factor is a vector"
+    if product.columns[-1] is not stage.axes[-1] or not _traversal(Matrix(product, machine)):
+        return "the matrix is contiguous neither along the result nor along long sums"
+    stream_matrix(stage, product, machine, builder)
     return None
+
+
+def has_few_rows(product: Contraction, machine: Machine) -> Expr:
+    """When a product of matrices should stream its right factor: too few rows share the cost of fetching it."""
+    is_large = estimate(volume(product.depth + product.columns)) * product.right.dtype.bytes > machine.l2_bytes
+    return at_most(volume(product.rows), FEW_ROWS) if is_large and _traversal(Matrix(product, machine)) else FALSE
+
+
+def stream_matrix(stage: Stage, product: Contraction, machine: Machine, builder: Builder) -> None:
+    traversal = _traversal(matrix := Matrix(product, machine))
+    assert traversal
+    traversal(stage, matrix, machine, builder).emit()
+
+
+def _traversal(matrix: Matrix) -> type[Strips | Dots] | None:
+    if matrix.is_dense_along(matrix.column):
+        return Strips
+    fills_registers = estimate(matrix.depth.extent) >= matrix.width and estimate(matrix.column.extent) >= STREAMS
+    return Dots if fills_registers and matrix.is_dense_along(matrix.depth) else None

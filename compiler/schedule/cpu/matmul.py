@@ -16,6 +16,7 @@ from compiler.ir.stages import Stage
 from compiler.machine import Machine
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.factors import LeftFactor, RightFactor, window_size
+from compiler.schedule.cpu.gemv import has_few_rows, stream_matrix
 from compiler.schedule.cpu.loops import each_run, part_count, share, wanted_tasks, widths_for
 from compiler.schedule.cpu.tiles import Tile, tile_routine
 from compiler.schedule.vectoriser import Point
@@ -31,7 +32,11 @@ def matmul(stage: Stage, machine: Machine, builder: Builder) -> str | None:
         return "it is no sum of products"
     if not product.rows:
         return "one factor is a vector"
-    _Matmul(stage, product, machine, builder).emit()
+    for is_few in builder.either(has_few_rows(product, machine)):
+        if is_few:
+            stream_matrix(stage, product, machine, builder)
+        else:
+            _Matmul(stage, product, machine, builder).emit()
     return None
 
 

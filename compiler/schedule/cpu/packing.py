@@ -1,7 +1,7 @@
 """Lays the weights of matrix products out in panels, once, so that no call has to pack them.
 
 Each weight keeps its dtype, and grows only by the padding of its last panel. One that is decoded on the way into the
-product is packed still encoded.
+product is packed still encoded, and codes of less than a byte in words.
 """
 
 import dataclasses
@@ -11,28 +11,36 @@ from compiler.ir.branches import map_steps
 from compiler.ir.contraction import Contraction
 from compiler.ir.index import Axis, ceil_div, product
 from compiler.ir.node import find, free_variables, replace
-from compiler.ir.scalar import Buffer, Load, Lookup, below, select
-from compiler.ir.shapes import axes_over, flatten, position, unflatten, volume
+from compiler.ir.scalar import Buffer, Expr, Load, Lookup, below, select
+from compiler.ir.shapes import axes_over, extents, flatten, position, unflatten, volume
 from compiler.ir.stages import Origin, Program, Stage, Step
 from compiler.ir.winograd import Filtered
 from compiler.machine import Machine
 from compiler.schedule.cpu.tiles import Tile
+from compiler.schedule.cpu.words import narrow_codes
 
 
 def pack_weights(program: Program, machine: Machine) -> Program:
     """Needs fused steps. Adds stages to the setup, which is not fused yet."""
     weights = program.weights.union(program.prepared)
     packings: dict[Buffer, Stage] = {}
+    words: dict[object, Buffer] = {}
 
     def reading_panels(step: Step) -> Step:
         if isinstance(step, Stage) and (contraction := Contraction.of(step)) and not find(step.values, Filtered):
             columns = Tile.of(contraction, machine).columns
-            packed = {}
-            for load in find(contraction.right, Load):
+            origin = Origin("pack", step.origins[0].location, step.mesh)
+            packed: dict[Expr, Expr] = {}
+            for code in narrow_codes(contraction, weights):
+                axes, word = axes_over(code.shape(columns), "i"), code.word(columns)
+                name = f"{find(word, Buffer)[0].name}.words{len(words)}"
+                buffer = words.setdefault((word, axes, step.mesh), Buffer(name, extents(axes), word.dtype))
+                packings.setdefault(buffer, Stage((origin,), (buffer,), axes, (word,)))
+                packed[code.value] = code.read_from(buffer)
+            for load in find(replace(contraction.right, packed), Load):
                 if load.buffer in weights and (dims := _column_dims(load, contraction.columns)):
-                    origin = Origin("pack", step.origins[0].location, step.mesh)
                     packed[load], packing = _pack(load, dims, contraction, columns, origin)
-                    packings.setdefault(packed[load].buffer, packing)
+                    packings.setdefault(packing.outputs[0], packing)
             step = step.with_values(replace(step.values, packed))
         return step
 

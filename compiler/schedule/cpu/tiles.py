@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
-from compiler.ir.contraction import Contraction
+from compiler.ir.contraction import Contraction, multiply_add
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Index, Symbol, ceil_div
 from compiler.ir.loops import Place, Prefetch, Read, Routine
-from compiler.ir.scalar import Buffer, apply, below, cast, const
+from compiler.ir.scalar import Buffer, below, cast, const
 from compiler.ir.shapes import volume
 from compiler.machine import Machine
 from compiler.schedule.builder import Builder
@@ -26,6 +26,7 @@ class Tile:
     vectors: int
     width: int
     dtype: DType
+    is_paired: bool = False
 
     @property
     def columns(self) -> int:
@@ -33,7 +34,8 @@ class Tile:
 
     @classmethod
     def of(cls, product: Contraction, machine: Machine) -> Tile:
-        return cls.covering(volume(product.columns), product.right.dtype, machine, None if product.rows else 4)
+        tile = cls.covering(volume(product.columns), product.right.dtype, machine)
+        return replace(tile, is_paired=product.is_paired)
 
     @classmethod
     def covering(cls, columns: Index, dtype: DType, machine: Machine, widest: int | None = None) -> Tile:
@@ -78,14 +80,15 @@ def tile_routine(tile: Tile, right_dtype: DType, vectors: int) -> Routine:
         for row in range(tile.rows):
             element = builder.let(Read(Place(left, row * row_stride + k * depth_stride)))
             for vector, factor in enumerate(factors):
-                builder.assign([totals[row, vector]], [apply("fma", element, factor, totals[row, vector])])
+                total = totals[row, vector]
+                builder.assign([total], [multiply_add(element, factor, total, tile.is_paired)])
     with builder.when(below(0, resumes)):
         for key, place in places.items():
             builder.assign([totals[key]], [Read(place) + totals[key]])
     for key, place in places.items():
         builder.write(place, totals[key])
     return Routine(
-        f"tile_{tile.rows}x{vectors}of{tile.vectors}_{right_dtype}_{tile.dtype}",
+        f"tile_{tile.rows}x{vectors}of{tile.vectors}_{right_dtype}_{'pairs' if tile.is_paired else tile.dtype}",
         (left, right, sums),
         sizes,
         builder.body,

@@ -69,3 +69,114 @@ def test_the_decoded_weight_never_exists(form, rows, schedule, target):
 
     x = random(1 if rows == 1 else 13, K)
     assert_close(bound(x), x @ decode(**weights), "float32")
+
+
+def fields(dtype, bits):
+    """The codes in each of `words`, the lowest first."""
+    shifts = list(range(0, 8 * np.dtype(dtype).itemsize, bits))
+    shifted = f'R.right_shift(R.expand_dims(words, -1), R.const({shifts}, "{dtype}"))'
+    return f'R.bitwise_and({shifted}, R.const({2**bits - 1}, "{dtype}"))'
+
+
+class Grouped:
+    """Weights of `(code - zero) * scale`, computed in `dtype`."""
+
+    def __init__(self, depth, columns, group, bits=4, word="uint8", dtype="float32"):
+        generator, per_word = np.random.default_rng(0), 8 * np.dtype(word).itemsize // bits
+        self.codes = generator.integers(0, 2**bits, (columns, depth // group, group))
+        words = (self.codes.reshape(columns, -1, per_word) << np.arange(per_word) * bits).sum(-1).astype(word)
+        self.zeros = generator.integers(0, 2**bits, (columns, depth // group, 1)).astype(dtype)
+        self.scales = random(columns, depth // group, 1, dtype=dtype)
+        self.weights = {"words": words, "zeros": self.zeros, "scales": self.scales}
+        self.body = f"""
+            codes = R.astype(R.reshape({fields(word, bits)}, {self.codes.shape}), "{dtype}")
+            return R.linear(x, R.astype(R.reshape((codes - zeros) * scales, ({columns}, {depth})), "float32"))
+        """
+
+    def build(self, x, num_input=1, **settings):
+        compiled = build(self.body, {"x": x} | self.weights, num_input, **settings)
+        return lambda x: compiled(x, *self.weights.values())
+
+    def times(self, x):
+        with np.errstate(invalid="ignore"):
+            decoded = (self.codes.astype(self.scales.dtype) - self.zeros) * self.scales
+            return (x[:, None].astype("f8") * decoded.reshape(len(decoded), -1)).sum(-1)
+
+
+@on_every_target
+@pytest.mark.parametrize(
+    ("depth", "group", "bits", "word"),
+    [
+        (192, 32, 4, "uint8"),
+        (192, 64, 4, "int32"),
+        (96, 16, 2, "uint16"),
+        (60, 20, 4, "uint8"),
+        (120, 20, 4, "uint32"),
+        (1048, 1048, 4, "uint8"),
+        (90, 30, 8, "uint8"),
+    ],
+)
+def test_one_row_times_any_words_and_groups(depth, group, bits, word, target):
+    weight, x = Grouped(depth, 77, group, bits, word), random(1, depth)
+    assert_close(weight.build(x, target=target)(x), weight.times(x), "float32")
+
+
+@pytest.mark.parametrize("num_input", [1, None], ids=["packed", "in place"])
+def test_any_number_of_rows(num_input):
+    weight = Grouped(512, 531, 32)
+    function = weight.build((("n", 512), "float32"), num_input)
+    for rows in (1, 3, 4, 5, 9):
+        x = random(rows, 512)
+        assert_close(function(x), weight.times(x), "float32")
+
+
+def test_roundings_to_a_half_type_are_kept():
+    weight = Grouped(64, 77, 32, dtype="float16")
+    function = weight.build(random(1, 64))
+    for x in np.eye(64, dtype="float32")[:, None]:
+        np.testing.assert_array_equal(function(x), weight.times(x))
+
+
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan, 1e35])
+@pytest.mark.parametrize("where", ["x", "scales", "zeros"])
+def test_nan_and_infinity_reach_only_what_they_should(where, value):
+    weight, x = Grouped(64, 77, 32), np.abs(random(1, 64))
+    weight.codes[0], weight.weights["words"][0], weight.zeros[0] = 15, 255, 3
+    (x if where == "x" else weight.weights[where]).flat[1] = value
+    assert_close(weight.build(x)(x), weight.times(x), "float32")
+
+
+def test_tiny_activations_lose_no_digits():
+    weight, x = Grouped(64, 77, 32), random(1, 64) * np.float32(1e-36)
+    assert_close(weight.build(x)(x), weight.times(x), "float32")
+
+
+def test_the_error_of_a_zero_point_taken_out_of_the_sum():
+    """At its worst: the activations have one sign, and the codes lie next to a large zero point."""
+    weight, x = Grouped(1024, 77, 1024, bits=8), np.abs(random(1, 1024))
+    weight.zeros[...] = 254
+    weight.weights["words"][...] = weight.codes[:, 0] = weight.codes[:, 0] % 3 + 253
+    reach = np.abs(x).sum() * 255 * np.abs(weight.scales[:, 0, 0])
+    assert (np.abs(weight.build(x)(x) - weight.times(x)) <= 2e-7 * reach).all()
+
+
+@on_every_target
+@pytest.mark.parametrize("num_input", [1, None], ids=["packed", "in place"])
+@pytest.mark.parametrize(
+    ("dtype", "sums", "depth"), [("int8", "int32", 1001), ("uint8", "float32", 200), ("int16", "int32", 6)]
+)
+def test_sums_of_small_integers_are_exact(dtype, sums, depth, num_input, target):
+    limits, generator = np.iinfo(dtype), np.random.default_rng(0)
+    x, w = (generator.integers(limits.min, limits.max, shape, dtype, True) for shape in ((13, depth), (depth, 203)))
+    x[0] = w[:, 0] = limits.min or limits.max
+    body = f'R.astype(x, "{sums}") @ R.astype(w, "{sums}")'
+    compiled = build(body, {"x": (("n", depth), dtype), "w": w}, num_input, target=target)
+    for rows in (1, 13):
+        np.testing.assert_array_equal(compiled(x[:rows], w), (x[:rows].astype("i8") @ w).astype(sums))
+
+
+@pytest.mark.parametrize(("dtype", "sums"), [("uint16", "int32"), ("int16", "float32")])
+def test_integers_too_large_for_pairs(dtype, sums):
+    x, w = np.full((3, 8), np.iinfo(dtype).max, dtype), np.full((8, 20), np.iinfo(dtype).max, dtype)
+    got = build(f'R.astype(x, "{sums}") @ R.astype(w, "{sums}")', {"x": x, "w": w})(x, w)
+    assert_close(got, (x.astype("i8") @ w).astype(sums))

@@ -1,0 +1,109 @@
+"""Cuts the depth of a vector-times-matrix product into runs, and takes all that it can out of the sum over a run.
+
+Along a run a quantised weight has one scale and one zero point, so `sum(x * (code - zero) * scale)` is
+`(sum(x * code) - zero * sum(x)) * scale`. And a code that is a field of a word need not be shifted down: masked in
+place it is a power of two too large, which `x` can make up for. That leaves a mask, a conversion and a multiply-add.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from compiler.ir.dtypes import DType
+from compiler.ir.index import Axis, Division, Quotient, Remainder, ceil_div
+from compiler.ir.node import Node, find, replace, rewrite, substitute, walk
+from compiler.ir.ranges import computed_in, holds, whole_ranges
+from compiler.ir.scalar import Apply, Const, Expr, Var, apply, cast, widen
+
+_F32 = DType.FLOAT32
+_MOST_FIELDS = 16
+_LONGEST_GROUP = 128
+"""A zero point cancels part of the sum over a run, so that sum must not grow large."""
+_LARGEST_CODE = 255
+
+WEIGHTED_SUM, PLAIN_SUM = Var(_F32, "weighted_sum"), Var(_F32, "plain_sum")
+"""Over one run: of the vector's elements times the terms, and of those elements alone."""
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Each `run` takes some `step`s, and each step takes as many elements of the depth as there are `terms`."""
+
+    run: Axis
+    step: Axis
+    length: int
+    terms: tuple[Expr, ...]
+    shifts: tuple[int, ...]
+    """Each term is too large by two to this power."""
+    total: Expr | None
+    """What a run adds to the result, in terms of the two sums. If there is none, the terms are the weights."""
+
+    @property
+    def gain(self) -> int:
+        """The vector is only ever scaled up, since an overflow shows and an underflow does not. This is how far."""
+        return 1 << max(self.shifts)
+
+    @classmethod
+    def of(cls, weight: Expr, depth: Axis, usual_length: int) -> Runs:
+        fields, length = _rhythm(weight, depth, usual_length)
+        run, inside = Axis("run", ceil_div(depth.extent, length)), Axis("inside", length)
+        weight = substitute(_without_exact_roundings(weight), {depth: run * length + inside})
+        code, total = _factored(weight, inside)
+        low, high = whole_ranges(code).get(code, (-math.inf, math.inf))
+        is_code = code.dtype is _F32 and max(-low, high) <= _LARGEST_CODE
+        step = Axis("step", length // fields)
+        terms = [substitute(code if is_code else weight, {inside: step * fields + field}) for field in range(fields)]
+        unshifted, shifts = zip(*(_unshifted(term) if is_code else (term, 0) for term in terms), strict=True)
+        return cls(run, step, length, unshifted, shifts, total if is_code else None)
+
+
+def _rhythm(weight: Expr, depth: Axis, usual_length: int) -> tuple[int, int]:
+    """How many codes share a word, and a length of run that suits both the words and the groups."""
+
+    def divisors(kind: type[Division]) -> set[int]:
+        return {each.divisor for each in find(weight, kind) if each.dividend is depth and isinstance(each.divisor, int)}
+
+    words = {divisor for divisor in divisors(Remainder) if divisor <= _MOST_FIELDS and depth.extent % divisor == 0}
+    fields, group = max(words, default=1), math.gcd(*(divisors(Quotient) - divisors(Remainder)))
+    lengths = [length for length in range(fields, _LONGEST_GROUP + 1, fields) if group % length == 0]
+    return fields, max(lengths) if group and lengths else fields * -(-usual_length // fields)
+
+
+def _without_exact_roundings(weight: Expr) -> Expr:
+    """The same value, with its small whole numbers computed in float32 and not in integers or half types."""
+
+    def widened(node: Node) -> Expr | None:
+        match node:
+            case Apply(primitive="add" | "sub" | "mul" as primitive, operands=operands) if node.dtype.is_half:
+                return cast(apply(primitive, *map(widen, operands)), node.dtype)
+        return None
+
+    ranges = whole_ranges(weight := rewrite(weight, widened))
+
+    def is_whole(node: Node) -> bool:
+        return isinstance(node, Expr) and node.dtype is _F32 and node in ranges and holds(_F32, ranges[node])
+
+    wholes = (node for node in walk(weight, lambda node: not is_whole(node)) if is_whole(node))
+    return replace(weight, {node: computed_in(_F32, node) for node in wholes if isinstance(node, Expr)})
+
+
+def _factored(weight: Expr, inside: Axis) -> tuple[Expr, Expr]:
+    """The least part of the weight that must stay inside the sum over a run, and that sum in terms of it."""
+    match weight:
+        case Apply(DType.FLOAT32, "add" | "sub" | "mul" as primitive, (left, right)) if (inside in left.free) != (
+            inside in right.free
+        ):
+            varying, steady = (left, right) if inside in left.free else (right, left)
+            code, total = _factored(varying, inside)
+            summed = {varying: total, steady: steady if primitive == "mul" else steady * PLAIN_SUM}
+            return code, apply(primitive, summed[left], summed[right])
+    return weight, WEIGHTED_SUM
+
+
+def _unshifted(code: Expr) -> tuple[Expr, int]:
+    match code:
+        case Apply(_, "cast", (Apply(_, "and", (Apply(_, "shr", (word, Const(bits=shift))), Const(bits=mask))),)):
+            if 0 <= shift < word.dtype.bits and 0 < mask << shift <= min(word.dtype.highest, DType.INT32.highest):
+                return cast(cast(word & mask << shift, DType.INT32), _F32), shift
+    return code, 0
