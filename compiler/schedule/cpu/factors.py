@@ -64,6 +64,10 @@ class RightFactor:
         if self._in_place is None:
             self._packed = builder.allocate("panels", block_panels * self._panel_size, tile.dtype)
 
+    @property
+    def is_in_place(self) -> bool:
+        return self._in_place is not None
+
     def panel(self, at: Point, first: Index, number: Index, start: Index) -> Place:
         """Where the `number`-th panel of the block that was loaded last starts."""
         if self._in_place is None:

@@ -87,7 +87,7 @@ def prefetch(builder: Builder, buffer: Buffer, start: Index, count: Index) -> No
         builder.emit(Prefetch(Place(buffer, start + number * line)))
 
 
-def prefetch_run(at: Point, value: Expr, axes: Sequence[Axis], first: Index, count: Index) -> None:
+def prefetch_run(at: Point, value: object, axes: Sequence[Axis], first: Index, count: Index) -> None:
     """What `value` reads along `count` points of the axes, where that is contiguous. The points need not exist."""
     start = at.inner(point(axes, first))
     for load in find(value, Load):

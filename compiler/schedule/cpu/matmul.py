@@ -8,20 +8,22 @@ as soon as that is complete.
 import dataclasses
 
 from compiler.ir.contraction import Contraction
-from compiler.ir.index import Index, ceil_div, interval, maximum, minimum, round_up
+from compiler.ir.index import Index, ceil_div, interval, maximum, minimum, nonnegative, round_up
 from compiler.ir.loops import Call, Place
-from compiler.ir.scalar import same
-from compiler.ir.shapes import point, unflatten, volume
+from compiler.ir.node import free_variables, substitute, walk
+from compiler.ir.reductions import Reduced
+from compiler.ir.scalar import Load, same
+from compiler.ir.shapes import point, position, unflatten, volume
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.factors import LeftFactor, RightFactor, window_size
 from compiler.schedule.cpu.gemv import has_few_rows, stream_matrix
-from compiler.schedule.cpu.loops import each_run, part_count, share, wanted_tasks, widths_for
+from compiler.schedule.cpu.loops import each_run, part_count, prefetch_run, share, wanted_tasks, widths_for
 from compiler.schedule.cpu.tiles import Tile, tile_routine
 from compiler.schedule.vectoriser import Point
 
-_MAX_BLOCK_COLUMNS = 64
+_MAX_BLOCK_COLUMNS = 256
 _MAX_RESUMED_TILES = 64
 """Where the depth takes several blocks, a task holds the sums of at most this many rows of tiles between them."""
 _MULTIPLICATIONS_PER_OPERATION = 4
@@ -54,6 +56,7 @@ class _Matmul:
         panel_bytes = self.block_depth * tile.columns * tile.dtype.bytes
         self.block_panels = max(1, min(machine.l2_bytes // 2 // panel_bytes, _MAX_BLOCK_COLUMNS // tile.columns))
 
+        self.least_rows = substitute(self.rows, dict.fromkeys(free_variables(self.rows), 1))
         self.sums_stride = self.block_panels * tile.columns
         self.held_tiles = 1 if self.depth_blocks == 1 else _MAX_RESUMED_TILES
         self.sums = builder.allocate("sums", self.held_tiles * tile.rows * self.sums_stride, tile.dtype)
@@ -75,6 +78,8 @@ class _Matmul:
                 left, strides = self.left.load(at, first_row, height, start, depth)
                 ahead = self.right.ahead(number, tiles, panels, start, depth)
                 with builder.loop(panels, "panel") as panel:
+                    with builder.when(same(block, self.depth_blocks - 1)):
+                        self._prefetch(at, first_row, height, (first_panel + panel) * tile.columns)
                     right = self.right.panel(at, first_panel, panel, start)
                     places = left, right, Place(self.sums, sums + panel * tile.columns)
                     self._multiply(height, places, (depth, *strides, self.sums_stride, block, *ahead))
@@ -82,7 +87,7 @@ class _Matmul:
                     self._epilogue(at, sums, first_row, height, first_panel * tile.columns, panels)
 
     def _claim_task(self) -> tuple[Point, tuple[Index, Index], tuple[Index, Index]]:
-        """The task's batch, panels and tiles. Columns are shared out first: a split of the rows repeats packing."""
+        """The task's batch, panels and tiles. Each split of one factor reads, or packs, the other again."""
         builder, product, tile = self.builder, self.product, self.tile
         batch, panels, tiles = (
             volume(product.batch),
@@ -90,8 +95,13 @@ class _Matmul:
             ceil_div(self.rows, tile.rows),
         )
         wanted = wanted_tasks(volume(self.stage.axes) * self.depth // _MULTIPLICATIONS_PER_OPERATION)
-        across = part_count(panels, self.block_panels, wanted, batch)
-        down = part_count(tiles, self.held_tiles if self.held_tiles > 1 else tiles, wanted, batch * across)
+        fewest_down = ceil_div(tiles, self.held_tiles) if self.held_tiles > 1 else 1
+        if self.right.is_in_place and nonnegative(self.least_rows - self.columns):
+            down = maximum(fewest_down, part_count(tiles, tiles, wanted, batch * ceil_div(panels, self.block_panels)))
+            across = part_count(panels, self.block_panels, wanted, batch * down)
+        else:
+            across = part_count(panels, self.block_panels, wanted, batch)
+            down = maximum(fewest_down, part_count(tiles, tiles, wanted, batch * across))
         task = builder.tasks(batch * across * down)
         across, down = builder.define("across", across), builder.define("down", down)
         which_batch, which_rows, which_columns = unflatten(task, (batch, down, across))
@@ -100,6 +110,16 @@ class _Matmul:
             share(builder, builder.define("column_part", which_columns), across, panels),
             share(builder, builder.define("row_part", which_rows), down, tiles),
         )
+
+    def _prefetch(self, at: Point, first_row: Index, height: Index, first_column: Index) -> None:
+        """What the epilogue will read and write for one tile arrives while that is multiplied."""
+        product, stage = self.product, self.stage
+        beside = (node for node in walk(stage.values, lambda node: not isinstance(node, Reduced)))
+        loads = [node for node in beside if isinstance(node, Load) and not node.free.isdisjoint(product.rows)]
+        touched = (*loads, *(output[position(stage.axes)] for output in stage.outputs))
+        with self.builder.loop(height, "row") as row:
+            in_row = at.inner(point(product.rows, first_row + row))
+            prefetch_run(in_row, touched, product.columns, first_column, self.tile.columns)
 
     def _multiply(self, height: Index, places: tuple[Place, ...], sizes: tuple[Index, ...]) -> None:
         """Each height that the last tile can have gets a routine of its own."""
