@@ -24,6 +24,8 @@ from compiler.ir.node import Node, free_variables
 from compiler.ir.scalar import TRUE, Apply, Buffer, Const, Expr, IndexValue, Lookup, Nonnegative, Select, Var
 from compiler.machine import Machine
 
+_AVX_BYTES = 32
+
 
 class ExpressionPrinter:
     """Index arithmetic is printed once, ahead of every loop that it does not depend on, so LLVM need not move it."""
@@ -154,16 +156,17 @@ class ExpressionPrinter:
         type = memory_type(dtype, place.width)
         if place.spread or (place.width > 1 and mask is not TRUE):
             name = f"llvm.masked.{'gather' if place.spread else 'load'}.{type.suffix}.{address.type.suffix}"
-            value = out.call(name, type, _aligned(address, dtype), self._read_mask(mask, place.width), zero(type))
+            value = out.call(name, type, _aligned(address, dtype), self._read_mask(mask, place), zero(type))
         else:
             address = address if mask is TRUE else out.select(self.value(mask), address, out.module.integers([0]))
             value = out.load(type, address, dtype.bytes)
         return out.compare("icmp ne", value, zero(type)) if dtype is DType.BOOL else value
 
-    def _read_mask(self, mask: Expr, lanes: int) -> Value:
-        """Where a shuffled mask turns out to be constant, LLVM 22 loads a register that is all masked off in full."""
-        out, value = self.out, self.value(mask, lanes)
-        if not isinstance(mask, Shuffle):
+    def _read_mask(self, mask: Expr, place: Place) -> Value:
+        """If LLVM 22 finds one of a read's AVX registers all masked off, it may load it in full. So hide that."""
+        out, lanes, value = self.out, place.width, self.value(mask, place.width)
+        is_split = lanes * place.buffer.dtype.bytes > _AVX_BYTES
+        if mask is TRUE or not (is_split or isinstance(mask, Shuffle)):
             return value
         with out.at_level(0):
             opaque = out.instruction(I64, 'call i64 asm "", "=r,0"(i64 0)')

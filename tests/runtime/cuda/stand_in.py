@@ -20,7 +20,7 @@ from shardforge import simulator
 from tests.runtime.cuda.libraries import Library, Status, put, require, words_at
 
 CAPABILITIES = [(8, 0)] * 4 + [(8, 6), (9, 0), (12, 0), (7, 5)]
-OUT_OF_MEMORY, NO_BINARY = 2, 209
+OUT_OF_MEMORY, NO_BINARY, NOT_SUPPORTED = 2, 209, 801
 
 _ATTRIBUTES = {1: 1024, 8: 48 * 1024, 10: 32, 12: 65536, 16: 108}
 """Threads, shared bytes and registers, the warp's size and the multiprocessors, which a GPUArray asks for."""
@@ -159,6 +159,10 @@ class Cuda(Library):
 
     def cuInit(self, flags: int):
         require(flags == 0, "the flags must be 0")
+
+    def cuGetExportTable(self):
+        """NVRTC asks for this wherever it finds a driver loaded, and does without."""
+        raise Status(NOT_SUPPORTED)
 
     def cuDriverGetVersion(self, out):
         put(out, self.version, ctypes.c_int)

@@ -1,0 +1,86 @@
+"""Every rule, with the registers of targets that this machine may not run, against this machine's own results."""
+
+import dataclasses
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from api_schemas.targets import resolve_target
+from compiler.machine import MACHINES
+from compiler.schedule.cpu import RULES
+from tests.compiler.codegen.test_artifact import unpack
+from tests.harness import Compiled, assert_close, compile_verified, function_text, on_the_cpu_only, random
+
+pytestmark = on_the_cpu_only
+
+BODY = """
+n = T.int64()
+heads = R.reshape(x, (1, n, 3, 40))
+image = R.permute_dims(R.reshape(x, (1, n, 3, 40)), [0, 3, 1, 2])
+row = R.sum(x, 0, True)
+gain = R.squeeze(row, 0)
+decoded = R.astype(codes, "float32") * scales
+small = R.astype(R.clip(x * R.const(40.0), -128.0, 127.0), "int8")
+return (
+    R.nn.gelu(x @ w + scales),
+    R.linear(x, x),
+    row @ w,
+    row @ decoded,
+    x @ decoded,
+    R.matmul(small, codes, out_dtype="int32"),
+    R.astype(x, "float16") @ R.astype(w, "float16"),
+    R.nn.attention(heads, heads, heads, causal_mask="TopLeft"),
+    R.nn.conv2d(image, taps, padding=1),
+    R.nn.conv2d(image, taps, padding=1, strides=2),
+    R.nn.conv2d(pixels, taps, padding=1, data_layout="NHWC"),
+    R.nn.softmax(x),
+    R.nn.layer_norm(x, gain, gain, -1),
+    R.tanh(x),
+    R.argmax(x, 1),
+    R.cumsum(x, 0),
+)
+"""
+ARGUMENTS = {
+    "x": random(77, 120),
+    "pixels": random(1, 18, 19, 40),
+    "w": random(120, 150),
+    "codes": random(120, 150, dtype="int8") * 14,
+    "scales": random(150),
+    "taps": random(70, 40, 3, 3),
+}
+SOURCE = function_text(BODY, ARGUMENTS | {"x": (("n", 120), "float32")}, num_input=2)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    compiled = Compiled(SOURCE)
+    assert set(compiled.schedules) >= {rule.__name__ for rule in RULES} - {"fallback"}
+    return compiled(*ARGUMENTS.values())
+
+
+def test_the_schedules_for_avx512(expected, monkeypatch):
+    """LLVM splits their vectors for this machine. No emulator at hand has AVX-512."""
+    here, wide = MACHINES[target := resolve_target("cpu")], MACHINES["cpu:x86-64-v4"]
+    model = dataclasses.replace(wide, triple=here.triple, cpu=here.cpu, converts_float16=here.converts_float16)
+    monkeypatch.setitem(MACHINES, target, model)
+    for got, want in zip(Compiled(SOURCE)(*ARGUMENTS.values()), expected, strict=True):
+        assert_close(got, want)
+
+
+@pytest.mark.skipif(platform.machine() == "aarch64" or not shutil.which("qemu-aarch64"), reason="needs qemu-user")
+@pytest.mark.skipif(not Path("/usr/aarch64-linux-gnu/lib/crt1.o").exists(), reason="needs libc6-dev-arm64-cross")
+@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-gcc"), reason="needs gcc-aarch64-linux-gnu")
+def test_aarch64_under_emulation(expected, tmp_path):
+    unpack(compile_verified(SOURCE, target="cpu:aarch64"), tmp_path)
+    files = [tmp_path / f"buffer{number}" for number in range(len(ARGUMENTS) + len(expected))]
+    for file, array in zip(files, (*ARGUMENTS.values(), *map(np.zeros_like, expected)), strict=True):
+        array.tofile(file)
+    runner = Path(__file__).with_name("run_main.c")
+    subprocess.run(["aarch64-linux-gnu-gcc", "-I.", runner, tmp_path / "model.so", "-lm"], cwd=tmp_path, check=True)
+    subprocess.run(["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "a.out", "77", *files], cwd=tmp_path, check=True)
+    for file, want in zip(files[len(ARGUMENTS) :], expected, strict=True):
+        assert_close(np.fromfile(file, want.dtype).reshape(want.shape), want)
