@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -12,7 +12,7 @@ import pydantic
 from api_schemas.jobs import digest_of
 from api_schemas.manifest import FORMAT_VERSION, Manifest
 from shardforge.archive import DAMAGE, Archive
-from shardforge.mapping import pieces, release
+from shardforge.mapping import passing_through, pieces, release
 
 
 class ArtifactError(ValueError):
@@ -96,6 +96,10 @@ class Artifact:
     def release(self) -> None:
         """Take a mapped file's pages out of this process's memory. Those that are read again come back."""
         release(self._archive.content)
+
+    def passing_through(self) -> AbstractContextManager[None]:
+        """Goes around work that reads the file once: it is released meanwhile, and at the end."""
+        return passing_through(self._archive.content)
 
     def require_unchanged(self) -> None:
         """Raises if a mapped file was overwritten in place: its views would give other bytes, or kill the process."""

@@ -2,12 +2,15 @@
 
 import mmap
 import os
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import BinaryIO
 
 from api_schemas.sources import BytesLike
 
 _PIECE_BYTES = 1 << 20
+_RELEASE_SECONDS = 0.004
 
 
 class _MappedFile(mmap.mmap):
@@ -28,6 +31,27 @@ def release(content: BytesLike, start: int = 0, length: int | None = None) -> No
     """If `map_file` mapped the content, take its pages out of this process's memory until they are read again."""
     if isinstance(content, memoryview) and isinstance(content.obj, _MappedFile):
         content.obj.madvise(mmap.MADV_DONTNEED, start, length or len(content))
+
+
+@contextmanager
+def passing_through(content: BytesLike) -> Iterator[None]:
+    """While other code reads the content once, keep releasing it, so that little of it is resident at a time."""
+    if not (isinstance(content, memoryview) and isinstance(content.obj, _MappedFile)):
+        yield
+        return
+    done = threading.Event()
+
+    def keep_releasing() -> None:
+        while not done.wait(_RELEASE_SECONDS):
+            release(content)
+
+    (releaser := threading.Thread(target=keep_releasing)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        releaser.join()
+        release(content)
 
 
 def pieces(content: BytesLike) -> Iterator[memoryview]:

@@ -46,14 +46,14 @@ class Program(Mapping[str, Function]):
             return Function(entry(name, info.functions[name]), Bound(), measures)
 
         self._names = [name for name, each in info.functions.items() if not each.internal]
-        # Where constants are the only weights, binding nothing does the work on them.
-        self._functions = {
-            name: function(name).bind()
-            for name in self._names
-            if not transport.refusal(name, len(info.functions[name].devices))
-        }
-        # What has been packed is not read again, and the calls bring back the pages that they need.
-        artifact.release()
+        # Where constants are the only weights, binding nothing does the work on them. What that packs is not read
+        # again, and the calls bring back the pages that they need.
+        with artifact.passing_through():
+            self._functions = {
+                name: function(name).bind()
+                for name in self._names
+                if not transport.refusal(name, len(info.functions[name].devices))
+            }
 
     def to_device(self, array: Array, rank: int = 0) -> DeviceArray:
         """A copy of a NumPy array on the GPU of one rank. Results stay on the device if an argument is there."""
