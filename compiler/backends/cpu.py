@@ -11,6 +11,7 @@ from compiler.codegen.llvm.host import print_module
 from compiler.ir.plan import Plan
 from compiler.ir.stages import Program
 from compiler.machine import Machine
+from compiler.passes.reshapes import read_in_place, reshaped_weights
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu import RULES
 from compiler.schedule.cpu.filtering import filter_convolutions
@@ -19,6 +20,11 @@ from compiler.schedule.cpu.packing import pack_weights
 from compiler.schedule.cpu.pairing import pair_products
 from compiler.schedule.driver import Scheduler
 from compiler.schedule.layout import choose_layouts
+from compiler.schedule.splitting import by_rows, split_reductions
+
+_ENOUGH_RESULTS = 8
+"""For the threads to share. A long reduction with fewer is cut into parts."""
+_PART_TERMS = 1 << 17
 
 
 class CpuBackend:
@@ -27,13 +33,14 @@ class CpuBackend:
         self._scheduler = Scheduler(RULES, loop_nest, machine, Builder)
 
     def lay_out(self, program: Program) -> Program:
+        program = split_reductions(program, _ENOUGH_RESULTS, by_rows, _PART_TERMS)
         program = choose_layouts(program, self._machine.lanes())
         program = filter_convolutions(program, self._machine) if self._options.winograd else program
         program = pack_weights(program, self._machine)
         return pair_products(program) if self._machine.multiplies_pairs else program
 
     def schedule(self, program: Program) -> Program:
-        return self._scheduler.schedule(program)
+        return read_in_place(self._scheduler.schedule(program), reshaped_weights(program))
 
     def generate(self, plans: Sequence[Plan], functions: Mapping[str, FunctionInfo]) -> str:
         return print_module(plans, functions, self._machine)

@@ -25,9 +25,10 @@ from compiler.schedule.cuda.loop_nest import loop_nest
 from compiler.schedule.cuda.weights import order_weights
 from compiler.schedule.driver import Scheduler
 from compiler.schedule.layout import choose_layouts
-from compiler.schedule.splitting import split_reductions
+from compiler.schedule.splitting import by_terms, split_reductions
 
 _FEWEST_CHANNELS_LAST = 8
+_PART_TERMS = 1 << 14
 _MOST_AT_ONCE = 8
 _FLAGS = ("--fmad=false", "--disable-warnings")
 """Each primitive rounds its result, as on a CPU. The warnings are of variables that are never used."""
@@ -41,7 +42,7 @@ class CudaBackend:
         self._scheduler = Scheduler(rules, loop_nest, gpu, partial(OffloadingBuilder, gpu))
 
     def lay_out(self, program: Program) -> Program:
-        program = split_reductions(program, enough_results=self._gpu.multiprocessors)
+        program = split_reductions(program, self._gpu.multiprocessors, by_terms, _PART_TERMS)
         return order_weights(choose_layouts(program, _FEWEST_CHANNELS_LAST))
 
     def schedule(self, program: Program) -> Program:

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import re
+import time
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -15,7 +16,7 @@ import safetensors
 
 import shardforge
 from compiler.ir.dtypes import DType
-from tests.harness import function_text
+from tests.harness import assert_close, build, function_text, on_the_cpu_only, random
 from tests.onnx_files import X, affine
 
 WEIGHTS = "weights.safetensors"
@@ -127,3 +128,32 @@ def test_an_artifact_that_was_zipped_anew_still_loads(large, path, compression):
             archive.writestr(name, large[0].read(name))
         archive.writestr("manifest.json", json.dumps(large[0].manifest))
     np.testing.assert_array_equal(shardforge.load(path)["main"](X), large[1])
+
+
+@on_the_cpu_only
+def test_a_weight_that_is_only_reshaped_is_not_copied():
+    x, w = random(6, 1, 35), random(10, 21)
+    compiled = build("x * R.reshape(w, (6, 1, 35))", {"x": x, "w": w}, num_input=1)
+    assert (compiled.info.bind_kernels, compiled.info.native.prepared_bytes) == ([], 0)
+    for result in (compiled(x, w), compiled.function.bind(w=w)(x)):
+        assert_close(result, x * w.reshape(x.shape))
+
+
+@on_the_cpu_only
+def test_a_weight_that_is_reshaped_is_still_packed_and_one_that_is_turned_is_copied():
+    x, w, v = random(9, 40), random(40 * 48), random(48, 9)
+    compiled = build("x @ R.reshape(w, (40, 48)) + R.permute_dims(v)", {"x": x, "w": w, "v": v}, num_input=1)
+    assert compiled.info.native.read_by_run == ["x"]
+    assert any("pack" in kernel.ops for kernel in compiled.info.bind_kernels)
+    assert_close(compiled.function.bind(w=w, v=v)(x), x @ w.reshape(40, 48) + v.T)
+
+
+def test_a_file_is_released_while_it_is_passed_through(path):
+    artifact = shardforge.Artifact.open(path)
+    with artifact.passing_through():
+        np.frombuffer(artifact.view(WEIGHTS), np.uint8).sum()
+        for _ in range(10_000):
+            if resident_bytes(path) == 0:
+                break
+            time.sleep(0.01)
+        assert resident_bytes(path) == 0

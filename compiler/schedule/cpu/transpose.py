@@ -5,9 +5,9 @@ from functools import cache
 
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Axis, Index, Symbol, ceil_div, minimum
-from compiler.ir.loops import Call, Place, Read, Routine, Shuffle
-from compiler.ir.scalar import Buffer, Expr
-from compiler.ir.shapes import point, volume
+from compiler.ir.loops import Call, Place, Prefetch, Read, Routine, Shuffle
+from compiler.ir.scalar import TRUE, Buffer, Expr
+from compiler.ir.shapes import point, position, volume
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
 from compiler.schedule.analysis import crossing, work
@@ -16,6 +16,9 @@ from compiler.schedule.cpu.loops import in_parallel, width_for
 from compiler.schedule.lanes import Lanes
 from compiler.schedule.loops import vectors
 from compiler.schedule.vectoriser import Point
+
+_AHEAD = 48
+"""The elements by which the output is fetched early: a strip writes more rows at once than a processor follows."""
 
 
 def transpose(stage: Stage, machine: Machine, builder: Builder) -> str | None:
@@ -42,11 +45,18 @@ def _emit(stage: Stage, builder: Builder, source_axis: Axis, turned: Sequence[Ex
         along_source = at.inner({source_axis: first + source_lanes.lane}, source_lanes)
         for start, lanes in vectors(builder, last.extent, width):
             for part, square in zip(turned, squares, strict=True):
-                transpose_square(along_source, part, [last], start, last.extent - start, Place(square, 0), width)
+                if lanes.mask is TRUE:
+                    columns = [along_source.inner({last: start + each}).value(part) for each in range(width)]
+                    _write_turned(builder, columns, Place(square, 0), width)
+                else:
+                    transpose_square(along_source, part, [last], start, last.extent - start, Place(square, 0), width)
             with builder.loop(height, "row") as row:
                 rows = [builder.let(Read(Place(square, row * width, width))) for square in squares]
                 axes = {source_axis: first + row, last: start + lanes.lane}
                 at.inner(axes, lanes, dict(zip(turned, rows, strict=True))).store(stage)
+                ahead = at.inner({source_axis: first + row, last: start}).index(position(stage.axes)) + _AHEAD
+                for output in stage.outputs:
+                    builder.emit(Prefetch(Place(output, ahead)))
 
 
 def transpose_square(
@@ -66,20 +76,25 @@ def transpose_square(
 
 @cache
 def transpose_routine(width: int, dtype: DType) -> Routine:
-    """Interleaving each row of the upper half with one of the lower half, log2(width) times over, is a transpose."""
     builder, source_stride, target_stride = Builder(), Symbol("source_stride"), Symbol("target_stride")
     source, target = (
         Buffer("source", (width * source_stride,), dtype),
         Buffer("target", (width * target_stride,), dtype),
     )
+    rows = [builder.let(Read(Place(source, row * source_stride, width))) for row in range(width)]
+    _write_turned(builder, rows, Place(target, 0), target_stride)
+    return Routine(f"transpose_{width}_{dtype}", (source, target), (source_stride, target_stride), builder.body)
+
+
+def _write_turned(builder: Builder, rows: Sequence[Expr], target: Place, stride: Index) -> None:
+    """Interleaving each row of the upper half with one of the lower half, log2(width) times over, is a transpose."""
+    width = len(rows)
     half = width // 2
     low = tuple(lane // 2 + lane % 2 * width for lane in range(width))
     high = tuple(pick + half for pick in low)
-    rows = [builder.let(Read(Place(source, row * source_stride, width))) for row in range(width)]
     for _ in range(half.bit_length()):
         rows = [
             builder.let(Shuffle(rows[row], rows[row + half], picks)) for row in range(half) for picks in (low, high)
         ]
     for number, row in enumerate(rows):
-        builder.write(Place(target, number * target_stride, width), row)
-    return Routine(f"transpose_{width}_{dtype}", (source, target), (source_stride, target_stride), builder.body)
+        builder.write(Place(target.buffer, target.offset + number * stride, width), row)

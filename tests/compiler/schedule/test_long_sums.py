@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.harness import build, on_every_target
+from tests.harness import assert_close, build, load, on_every_target, on_the_cpu_only, random
 
 
 @on_every_target
@@ -10,3 +10,26 @@ def test_the_error_of_a_sum_does_not_grow_with_its_length(shape, axis, target):
     x = np.full(shape, 1.1, "f4")
     mean = build(f"R.mean(x, {axis})", {"x": (("n", *shape[1:]), "float32")}, target=target)(x)
     np.testing.assert_allclose(mean, 1.1, rtol=5e-6)
+
+
+@on_the_cpu_only
+@pytest.mark.parametrize(
+    ("declared", "shapes", "axis"),
+    [
+        ((1001, 777), [(1001, 777)], None),
+        ((5, 3, 200003), [(5, 3, 200003)], (0, 2)),
+        (("n",), [(1,), (2**17,), (700001,)], None),
+        (("n", 3), [(2, 3), (300007, 3)], 0),
+        (("n", "m"), [(1, 7), (1031, 301)], None),
+    ],
+)
+def test_threads_share_a_reduction_with_few_results_and_do_not_change_it(declared, shapes, axis):
+    body = f"(R.sum(x, {axis}), R.max(-x, {axis}), R.argmax(R.reshape(x, (-1,))))"
+    compiled = build(body, {"x": (declared, "float32")}, threads=3)
+    assert len(compiled.schedules) > 3
+    for shape in shapes:
+        x = np.minimum(abs(random(*shape)), 3)
+        sums, maxima, first = compiled(x)
+        assert_close(sums, x.sum(axis, "f8"), "float32")
+        assert np.array_equal(maxima, (-x).max(axis)) and first == x.argmax()
+        assert np.array_equal(sums, load(compiled.artifact, threads=1)["main"](x)[0])

@@ -1,0 +1,202 @@
+"""Windows that overlap, as in pools and depthwise convolutions.
+
+A task copies a band of the padded image into its scratch memory, so that the taps read whole vectors from there with no
+guard and no stride. Several rows of results are summed abreast, and share each weight.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from compiler.ir.index import Index, ceil_div, minimum, round_up
+from compiler.ir.loops import Place, Read, Shuffle
+from compiler.ir.scalar import Expr, below
+from compiler.ir.shapes import estimate, point, unflatten, volume
+from compiler.ir.stages import Stage
+from compiler.machine import Machine
+from compiler.schedule.accumulator import Accumulator
+from compiler.schedule.analysis import row_axes, work
+from compiler.schedule.builder import Builder
+from compiler.schedule.cpu.column_reduction import ACCUMULATORS
+from compiler.schedule.cpu.loops import in_parallel, width_for
+from compiler.schedule.lanes import Lanes
+from compiler.schedule.loops import vectors
+from compiler.schedule.vectoriser import Point
+from compiler.schedule.windows import Windows
+
+_MOST_TAPS = 32
+"""Along a row, where they are unrolled."""
+
+
+def stencil(stage: Stage, machine: Machine, builder: Builder) -> str | None:
+    if not (windows := Windows.of(stage)) or row_axes(stage)[1]:
+        return "it is no reduction over a sliding window"
+    rows, columns = windows.rows, windows.columns
+    if not all(isinstance(each.tap.extent, int) for each in (rows, columns)):
+        return "the window has no fixed size"
+    if estimate(columns.tap.extent) > _MOST_TAPS:
+        return "the window is too wide to unroll"
+    if all(estimate(each.tap.extent) <= each.stride for each in (rows, columns)):
+        return "the windows do not overlap"
+    if estimate(columns.position.extent) * windows.source.dtype.bytes > machine.l2_bytes:
+        return "a row does not fit in the cache"
+    (_AlongRows if columns.axis is stage.axes[-1] else _AlongChannels)(stage, windows, machine, builder).emit()
+    return None
+
+
+class _Stencil(ABC):
+    """What does not depend on the axis along which the vectors run."""
+
+    width: int
+    pitch: Index
+    """The elements in a row of the copy."""
+
+    def __init__(self, stage: Stage, windows: Windows, machine: Machine, builder: Builder) -> None:
+        self.stage, self.windows, self.builder = stage, windows, builder
+        self.rows, self.columns = rows, columns = windows.rows, windows.columns
+        self.outer = [axis for axis in stage.axes[:-1] if axis not in (rows.axis, columns.axis)]
+        self.abreast = min(ACCUMULATORS, max(1, estimate(rows.axis.extent)))
+        fitting = machine.l2_bytes // 8 // max(1, estimate(self.pitch) * rows.stride * windows.source.dtype.bytes)
+        self.band = minimum(rows.axis.extent, max(1, fitting // self.abreast) * self.abreast)
+        self.copy = builder.allocate("image", rows.span(self.band) * self.pitch, windows.source.dtype)
+
+    @abstractmethod
+    def emit(self) -> None: ...
+
+    @abstractmethod
+    def _across(self, at: Point) -> Iterator[tuple[Point, Index]]:
+        """Each vector of a row of results, with its column."""
+
+    @abstractmethod
+    def _offset(self, column: Index, tap: int) -> Index:
+        """Where in a row of the copy a tap reads."""
+
+    def _weights(self, row_tap: Index, tap: int) -> dict[Expr, Expr]:
+        """Any that have been laid out ahead."""
+        return {}
+
+    def _bands(self, parts: Index) -> Iterator[tuple[Point, Index, Index, Index]]:
+        """For each band in `parts` parts: its point of the outer axes, the part, its first row and its height."""
+        builder, height = self.builder, self.rows.axis.extent
+        counts = volume(self.outer), ceil_div(height, self.band), parts
+        each = self.band * self.pitch * work(self.stage.values)
+        for unit in in_parallel(builder, counts[0] * counts[1] * parts, each):
+            outer, band, part = (builder.define("at", index) for index in unflatten(unit, counts))
+            first = band * self.band
+            at = Point(builder, point(self.outer, outer))
+            yield at, part, first, builder.define("height", minimum(self.band, height - first))
+
+    def _compute(self, band: Point, first: Index, height: Index) -> None:
+        builder, rows, reduction = self.builder, self.rows, self.windows.reduction
+        with builder.loop(ceil_div(height, self.abreast), "rows") as group:
+            numbers = [group * self.abreast + number for number in range(self.abreast)]
+            # A row past the end repeats the last one, and is not stored.
+            starts = [builder.define("start", minimum(each, height - 1) * rows.stride * self.pitch) for each in numbers]
+            for at, column in self._across(band):
+                if rows.axis in reduction.free:
+                    at.hoist(self.stage.values, [rows.axis])
+                for number, state in zip(numbers, self._reduce(at, column, starts), strict=True):
+                    with builder.when(below(number, height)):
+                        known = dict(zip(reduction.results, state.result(), strict=True))
+                        at.inner({rows.axis: first + number}, known=known).store(self.stage)
+
+    def _reduce(self, at: Point, column: Index, starts: list[Index]) -> list[Accumulator]:
+        builder, rows, columns, windows = self.builder, self.rows, self.columns, self.windows
+        reduction = windows.reduction
+        states = [Accumulator(builder, reduction, reduction.start, self.width, volume(reduction.axes)) for _ in starts]
+        with builder.loop(rows.tap.extent, "tap") as row_tap:
+            for tap in range(estimate(columns.tap.extent)):
+                at_tap = at.inner({rows.tap: row_tap, columns.tap: tap}, known=self._weights(row_tap, tap))
+                at_tap.values([] if windows.weight is None else [windows.weight])
+                offset = row_tap * rows.dilation * self.pitch + self._offset(column, tap)
+                for start, state in zip(starts, states, strict=True):
+                    source = builder.let(Read(Place(self.copy, start + offset, self.width)))
+                    state.add(at_tap.inner({}, known={windows.source: source}).values(reduction.elements))
+        return states
+
+
+class _AlongRows(_Stencil):
+    """A row of the copy is sorted into a phase for each remainder of the stride, so each tap reads neighbours."""
+
+    def __init__(self, stage: Stage, windows: Windows, machine: Machine, builder: Builder) -> None:
+        self.width, columns = width_for(stage, machine), windows.columns
+        reach = columns.span(round_up(columns.axis.extent, self.width))
+        self.phase = round_up(ceil_div(reach, columns.stride), self.width)
+        self.pitch = self.phase * columns.stride
+        super().__init__(stage, windows, machine, builder)
+
+    def emit(self) -> None:
+        for at, _, first, height in self._bands(1):
+            self._fill(at, first, height)
+            self._compute(at, first, height)
+
+    def _across(self, at: Point) -> Iterator[tuple[Point, Index]]:
+        """A last vector that overlaps the one before is faster than a masked one."""
+        builder, length = self.builder, self.columns.axis.extent
+        with builder.loop(ceil_div(length, self.width), "v") as vector:
+            column = vector * self.width
+            if isinstance(length, int) and length >= self.width:
+                column, lanes = builder.define("column", minimum(column, length - self.width)), Lanes(self.width)
+            else:
+                lanes = Lanes.first(length - column, self.width)
+            yield at.inner({self.columns.axis: column + lanes.lane}, lanes), column
+
+    def _fill(self, at: Point, first: Index, height: Index) -> None:
+        builder, rows, columns, image = self.builder, self.rows, self.columns, self.windows.image
+        step = columns.stride
+        with builder.loop(rows.span(height), "row") as row:
+            (in_row := at.inner({rows.position: first * rows.stride + row})).hoist([image], [columns.position])
+            for start, lanes in vectors(builder, columns.position.extent, step * self.width):
+                value = in_row.inner({columns.position: start + lanes.lane}, lanes).value(image)
+                for phase in range(step):
+                    place = Place(self.copy, row * self.pitch + phase * self.phase + start // step, self.width)
+                    picks = tuple(range(phase, lanes.width, step))
+                    builder.write(place, Shuffle(value, value, picks) if step > 1 else value)
+
+    def _offset(self, column: Index, tap: int) -> Index:
+        shift, phase = divmod(tap * self.columns.dilation, self.columns.stride)
+        return phase * self.phase + column + shift
+
+
+class _AlongChannels(_Stencil):
+    """The last axis does not slide. A task takes two vectors of it, and first gathers their weights."""
+
+    def __init__(self, stage: Stage, windows: Windows, machine: Machine, builder: Builder) -> None:
+        self.channels, width = stage.axes[-1], width_for(stage, machine)
+        self.width = 2 * width if estimate(self.channels.extent) > width else width
+        self.pitch = windows.columns.position.extent * self.width
+        super().__init__(stage, windows, machine, builder)
+        self.taps = self.rows.tap, self.columns.tap
+        self.weights = builder.allocate("weights", volume(self.taps) * self.width, windows.source.dtype)
+
+    def emit(self) -> None:
+        builder, count = self.builder, self.channels.extent
+        for band, part, first, height in self._bands(ceil_div(count, self.width)):
+            left = self.width if count % self.width == 0 else minimum(self.width, count - part * self.width)
+            for _, lanes in vectors(builder, builder.define("channels", left), self.width):
+                at = band.inner({self.channels: part * self.width + lanes.lane}, lanes)
+                self._fill(at, first, height)
+                self._compute(at, first, height)
+
+    def _across(self, at: Point) -> Iterator[tuple[Point, Index]]:
+        with self.builder.loop(self.columns.axis.extent, "column") as column:
+            yield at.inner({self.columns.axis: column}), column
+
+    def _fill(self, at: Point, first: Index, height: Index) -> None:
+        builder, rows, columns = self.builder, self.rows, self.columns
+        if (weight := self.windows.weight) is not None:
+            with builder.loop(volume(self.taps), "tap") as tap:
+                value = at.inner(point(self.taps, tap)).value(weight)
+                builder.write(Place(self.weights, tap * self.width, self.width), value)
+        with builder.loop(rows.span(height), "row") as row, builder.loop(columns.position.extent, "column") as column:
+            inside = at.inner({rows.position: first * rows.stride + row, columns.position: column})
+            place = Place(self.copy, row * self.pitch + column * self.width, self.width)
+            builder.write(place, inside.value(self.windows.image))
+
+    def _weights(self, row_tap: Index, tap: int) -> dict[Expr, Expr]:
+        if (weight := self.windows.weight) is None:
+            return {}
+        place = Place(self.weights, (row_tap * self.columns.tap.extent + tap) * self.width, self.width)
+        return {weight: self.builder.let(Read(place))}
+
+    def _offset(self, column: Index, tap: int) -> Index:
+        return (column * self.columns.stride + tap * self.columns.dilation) * self.width

@@ -1,0 +1,91 @@
+"""Recognises a reduction over a window that slides: a pool, or a convolution of each channel by itself."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from compiler.ir.dtypes import DType
+from compiler.ir.index import Axis, Index
+from compiler.ir.node import find, substitute, walk
+from compiler.ir.reductions import Reduction
+from compiler.ir.scalar import Apply, Checked, Expr, Load, Lookup
+from compiler.ir.shapes import stride
+from compiler.ir.stages import Stage
+
+_MOTIONS = (*((step, 1) for step in range(1, 5)), *((1, dilation) for dilation in range(2, 9)))
+"""Strides, each with a dilation."""
+
+
+@dataclass(frozen=True)
+class Slide:
+    """For the result at `axis`, tap `tap` reads the position `axis * stride + tap * dilation`."""
+
+    axis: Axis
+    tap: Axis
+    stride: int = 1
+    dilation: int = 1
+
+    @property
+    def position(self) -> Axis:
+        return Axis(f"{self.axis.name}.position", self.span(self.axis.extent))
+
+    def span(self, results: Index) -> Index:
+        """How many positions that many results read."""
+        return (results - 1) * self.stride + (self.tap.extent - 1) * self.dilation + 1
+
+    def by_position(self, value: Expr) -> Expr | None:
+        """The value in terms of `position`, if it depends on the axis and the tap through that alone."""
+        moving, still = (self.tap, self.axis) if self.dilation == 1 else (self.axis, self.tap)
+        image = substitute(value, {moving: self.position, still: 0})
+        restored = substitute(image, {self.position: self.axis * self.stride + self.tap * self.dilation})
+        return image if restored is value else None
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Each term of the reduction is made of `source`, and perhaps of a `weight` that is the same for all windows."""
+
+    reduction: Reduction
+    rows: Slide
+    columns: Slide
+    source: Expr
+    image: Expr
+    """The source in terms of the two positions, padding included."""
+    weight: Expr | None
+
+    @classmethod
+    def of(cls, stage: Stage) -> Windows | None:
+        match stage.reductions:
+            case [Reduction(axes=taps, elements=(term,)) as reduction] if reduction.reducer.any_order and len(taps) < 3:
+                if term.dtype is DType.BOOL or any(isinstance(node, Checked | Lookup) for node in walk(term)):
+                    return None
+                ways: list[tuple[Expr, Expr | None]] = [(term, None)]
+                if isinstance(term, Apply) and term.primitive == "mul":
+                    ways += [(term.operands[0], term.operands[1]), (term.operands[1], term.operands[0])]
+                return next(filter(None, (cls._over(stage, reduction, *way) for way in ways)), None)
+        return None
+
+    @classmethod
+    def _over(cls, stage: Stage, reduction: Reduction, source: Expr, weight: Expr | None) -> Windows | None:
+        axes = [axis for axis in stage.axes if weight is None or axis not in weight.free]
+        image, slides = source, []
+        for tap in reduction.axes:
+            if not (found := _slide_of(tap, axes, image)):
+                return None
+            image = found[1]
+            slides.append(found[0])
+        slides.sort(key=lambda slide: stage.axes.index(slide.axis))
+        rows, columns = [Slide(Axis("row", 1), Axis("row_tap", 1)), *slides][-2:]
+        return cls(reduction, rows, columns, source, image, weight)
+
+
+def _slide_of(tap: Axis, axes: list[Axis], image: Expr) -> tuple[Slide, Expr] | None:
+    offset = next((load.offset for load in find(image, Load) if tap in load.free), 0)
+    for axis, (step, dilation) in itertools.product(reversed(axes), _MOTIONS):
+        along_axis, along_tap = stride(offset, axis), stride(offset, tap)
+        if along_axis and along_tap and along_axis * dilation == along_tap * step:
+            slide = Slide(axis, tap, step, dilation)
+            if (moved := slide.by_position(image)) is not None:
+                return slide, moved
+    return None
