@@ -1,11 +1,12 @@
 """Windows that overlap, as in pools and depthwise convolutions.
 
 A task copies a band of the padded image into its scratch memory, so that the taps read whole vectors from there with no
-guard and no stride. Several rows of results are summed abreast, and share each weight.
+guard and no stride. Several rows of results are computed abreast.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
 
 from compiler.ir.index import Index, ceil_div, minimum, round_up
 from compiler.ir.loops import Place, Read, Shuffle
@@ -25,6 +26,8 @@ from compiler.schedule.windows import Windows
 
 _MOST_TAPS = 32
 """Along a row, where they are unrolled."""
+_MOST_UNROLLED = 81
+"""Of a whole window."""
 
 
 def stencil(stage: Stage, machine: Machine, builder: Builder) -> str | None:
@@ -87,19 +90,31 @@ class _Stencil(ABC):
 
     def _compute(self, band: Point, first: Index, height: Index) -> None:
         builder, rows, reduction = self.builder, self.rows, self.windows.reduction
+        covered = [self._covered(number) for number in range(self.abreast)]
+        if self.windows.weight is None and estimate(volume(reduction.axes)) <= _MOST_UNROLLED:
+            reduce_windows, needed, last_row = self._row_by_row, sorted(set().union(*covered)), rows.span(height) - 1
+        else:
+            reduce_windows, needed, last_row = (
+                self._tap_by_tap,
+                [each[0] for each in covered],
+                (height - 1) * rows.stride,
+            )
         with builder.loop(ceil_div(height, self.abreast), "rows") as group:
-            numbers = [group * self.abreast + number for number in range(self.abreast)]
-            # A row past the end repeats the last one, and is not stored.
-            starts = [builder.define("start", minimum(each, height - 1) * rows.stride * self.pitch) for each in numbers]
+            top = group * self.abreast
+            # A row past the end repeats the last one, and its results are not stored.
+            starts = {
+                row: builder.define("start", minimum(top * rows.stride + row, last_row) * self.pitch) for row in needed
+            }
             for at, column in self._across(band):
                 if rows.axis in reduction.free:
                     at.hoist(self.stage.values, [rows.axis])
-                for number, state in zip(numbers, self._reduce(at, column, starts), strict=True):
-                    with builder.when(below(number, height)):
-                        known = dict(zip(reduction.results, state.result(), strict=True))
-                        at.inner({rows.axis: first + number}, known=known).store(self.stage)
+                for number, results in enumerate(reduce_windows(at, column, starts)):
+                    with builder.when(below(top + number, height)):
+                        known = dict(zip(reduction.results, results, strict=True))
+                        at.inner({rows.axis: first + top + number}, known=known).store(self.stage)
 
-    def _reduce(self, at: Point, column: Index, starts: list[Index]) -> list[Accumulator]:
+    def _tap_by_tap(self, at: Point, column: Index, starts: Mapping[int, Index]) -> list[Sequence[Expr]]:
+        """The windows start at the given rows of the copy, and share each weight."""
         builder, rows, columns, windows = self.builder, self.rows, self.columns, self.windows
         reduction = windows.reduction
         states = [Accumulator(builder, reduction, reduction.start, self.width, volume(reduction.axes)) for _ in starts]
@@ -107,11 +122,28 @@ class _Stencil(ABC):
             for tap in range(estimate(columns.tap.extent)):
                 at_tap = at.inner({rows.tap: row_tap, columns.tap: tap}, known=self._weights(row_tap, tap))
                 at_tap.values([] if windows.weight is None else [windows.weight])
-                offset = row_tap * rows.dilation * self.pitch + self._offset(column, tap)
-                for start, state in zip(starts, states, strict=True):
-                    source = builder.let(Read(Place(self.copy, start + offset, self.width)))
+                for start, state in zip(starts.values(), states, strict=True):
+                    source = self._read(start + row_tap * rows.dilation * self.pitch, column, tap)
                     state.add(at_tap.inner({}, known={windows.source: source}).values(reduction.elements))
-        return states
+        return [state.result() for state in states]
+
+    def _row_by_row(self, at: Point, column: Index, starts: Mapping[int, Index]) -> list[Sequence[Expr]]:
+        """Without weights, each of the given rows is reduced once for all the windows that cover it."""
+        builder, reducer = self.builder, self.windows.reduction.reducer
+
+        def merged(terms: Iterable[Expr]) -> Expr:
+            return reduce(lambda left, right: builder.let(reducer.combine([left], [right])[0]), terms)
+
+        taps = range(estimate(self.columns.tap.extent))
+        by_row = {row: merged(self._read(start, column, tap) for tap in taps) for row, start in starts.items()}
+        return [[merged(by_row[row] for row in self._covered(number))] for number in range(self.abreast)]
+
+    def _covered(self, number: int) -> list[int]:
+        """The rows under one of the windows abreast."""
+        return [number * self.rows.stride + tap * self.rows.dilation for tap in range(estimate(self.rows.tap.extent))]
+
+    def _read(self, start: Index, column: Index, tap: int) -> Expr:
+        return self.builder.let(Read(Place(self.copy, start + self._offset(column, tap), self.width)))
 
 
 class _AlongRows(_Stencil):

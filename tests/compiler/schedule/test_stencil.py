@@ -64,9 +64,10 @@ def test_maxima_keep_nan_and_ignore_the_padding(dtype, stride, layout, target):
 
 
 @in_both_layouts
-def test_means_count_only_what_is_inside(layout):
+@pytest.mark.parametrize("taps", [5, 11])
+def test_means_count_only_what_is_inside(taps, layout):
     x = random(1, 21, 14, 11)
-    compiled = build(f"R.nn.avg_pool2d(x, pool_size=5, padding=2, {layout=})", {"x": laid(x, layout)})
+    compiled = build(f"R.nn.avg_pool2d(x, pool_size={taps}, padding=2, {layout=})", {"x": laid(x, layout)})
     assert compiled.schedules == ["stencil"]
-    expected = np.nanmean(windows(x, (5, 5), (1, 1), (2, 2, 2, 2), 1, np.nan), (-1, -2))
+    expected = np.nanmean(windows(x, (taps, taps), (1, 1), (2, 2, 2, 2), 1, np.nan), (-1, -2))
     assert_close(compiled(laid(x, layout)), laid(expected, layout), "float32")
