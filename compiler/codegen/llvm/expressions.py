@@ -156,14 +156,16 @@ class ExpressionPrinter:
         type = memory_type(dtype, place.width)
         if place.spread or (place.width > 1 and mask is not TRUE):
             name = f"llvm.masked.{'gather' if place.spread else 'load'}.{type.suffix}.{address.type.suffix}"
-            value = out.call(name, type, _aligned(address, dtype), self._read_mask(mask, place), zero(type))
+            value = out.call(name, type, _aligned(address, dtype), self._mask(mask, place), zero(type))
         else:
             address = address if mask is TRUE else out.select(self.value(mask), address, out.module.integers([0]))
             value = out.load(type, address, dtype.bytes)
         return out.compare("icmp ne", value, zero(type)) if dtype is DType.BOOL else value
 
-    def _read_mask(self, mask: Expr, place: Place) -> Value:
-        """If LLVM 22 finds one of a read's AVX registers all masked off, it may load it in full. So hide that."""
+    def _mask(self, mask: Expr, place: Place) -> Value:
+        """If LLVM 22 can tell that one of an access's AVX registers is all masked off, it may load that in full, or
+        abort. So the mask passes through a value that it cannot see into.
+        """
         out, lanes, value = self.out, place.width, self.value(mask, place.width)
         is_split = lanes * place.buffer.dtype.bytes > _AVX_BYTES
         if mask is TRUE or not (is_split or isinstance(mask, Shuffle)):
@@ -178,7 +180,7 @@ class ExpressionPrinter:
         value = out.convert("zext", self.value(node, place.width), memory_type(dtype, place.width))
         if place.spread or mask is not TRUE:
             name = f"llvm.masked.{'scatter' if place.spread else 'store'}.{value.type.suffix}.{address.type.suffix}"
-            out.call(name, VOID, value, _aligned(address, dtype), self.value(mask, place.width))
+            out.call(name, VOID, value, _aligned(address, dtype), self._mask(mask, place))
         else:
             out.store(value, address, dtype.bytes)
 

@@ -91,7 +91,7 @@ class _Row:
             states[lanes.width].add(each.values(reduction.elements), lanes.mask)
             for value, buffer in to_keep.items():
                 builder.write(lanes.place(buffer, each.index(position(reduction.axes))), each.value(value), lanes.mask)
-            if not is_cheap and lanes.mask is TRUE:
+            if (not is_cheap or reduction in self.stage.reductions[1:][-1:]) and lanes.mask is TRUE:
                 self._prefetch(each, reduction)
         narrow = states[self.width].result()
         if len(widths) > 1:
@@ -99,7 +99,7 @@ class _Row:
         return _fold(builder, reducer, narrow, 1)
 
     def _prefetch(self, at: Point, reduction: Reduction) -> None:
-        """A costly pass leaves memory idle, and so fetches for the cheap ones: this row's output, and the next row."""
+        """A costly or a repeated pass leaves memory idle, and so fetches this row's output, and the next row."""
         first_lane = at.inner(dict(zip(at.axes, substitute(tuple(at.axes.values()), {at.lanes.lane: 0}), strict=True)))
         length = volume(reduction.axes)
         places = [

@@ -37,6 +37,8 @@ return (
     R.nn.conv2d(image, taps, padding=1),
     R.nn.conv2d(image, taps, padding=1, strides=2),
     R.nn.conv2d(pixels, taps, padding=1, data_layout="NHWC"),
+    R.nn.max_pool2d(R.permute_dims(pixels, [0, 3, 1, 2]), 3, padding=1),
+    R.nn.conv2d(pixels, R.reshape(R.max(taps, 0), (40, 1, 3, 3)), groups=40, data_layout="NHWC"),
     R.nn.softmax(x),
     R.nn.layer_norm(x, gain, gain, -1),
     R.tanh(x),
