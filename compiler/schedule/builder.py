@@ -52,6 +52,10 @@ class Builder:
         self.emit(Let(variable, start, mutable=True))
         return variable
 
+    def vector(self, value: Expr, width: int) -> Expr:
+        """With all its lanes, even if it is the same in each, as padding is."""
+        return value if value.lanes == width else self.variable(value, width)
+
     def assign(self, variables: Sequence[Var], values: Sequence[Expr]) -> None:
         """All at once: each value sees what the variables held before."""
         for variable, value in zip(variables, [*map(self.let, values)] if len(values) > 1 else values, strict=True):

@@ -178,7 +178,8 @@ class _AlongRows(_Stencil):
         with builder.loop(rows.span(height), "row") as row:
             (in_row := at.inner({rows.position: first * rows.stride + row})).hoist([image], [columns.position])
             for start, lanes in vectors(builder, columns.position.extent, step * self.width):
-                value = in_row.inner({columns.position: start + lanes.lane}, lanes).value(image)
+                along = in_row.inner({columns.position: start + lanes.lane}, lanes)
+                value = builder.vector(along.value(image), lanes.width)
                 for phase in range(step):
                     place = Place(self.copy, row * self.pitch + phase * self.phase + start // step, self.width)
                     picks = tuple(range(phase, lanes.width, step))

@@ -47,7 +47,7 @@ def _emit(stage: Stage, builder: Builder, source_axis: Axis, turned: Sequence[Ex
             for part, square in zip(turned, squares, strict=True):
                 if lanes.mask is TRUE:
                     columns = [along_source.inner({last: start + each}).value(part) for each in range(width)]
-                    _write_turned(builder, columns, Place(square, 0), width)
+                    _write_turned(builder, [builder.vector(each, width) for each in columns], Place(square, 0), width)
                 else:
                     transpose_square(along_source, part, [last], start, last.extent - start, Place(square, 0), width)
             with builder.loop(height, "row") as row:
