@@ -19,8 +19,8 @@ class Machine:
     converts_float16: bool
 
     @property
-    def multiplies_pairs(self) -> bool:
-        """Whether one instruction multiplies pairs of int16 and adds each pair's products."""
+    def multiplies_bundles(self) -> bool:
+        """Whether `dot2` and `dot4` are faster than multiply-adds of floats."""
         return self.triple == _X86
 
     def lanes(self, dtype: DType = DType.FLOAT32) -> int:

@@ -14,10 +14,10 @@ from compiler.machine import Machine
 from compiler.passes.reshapes import read_in_place, reshaped_weights
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu import RULES
+from compiler.schedule.cpu.bundling import bundle_products
 from compiler.schedule.cpu.filtering import filter_convolutions
 from compiler.schedule.cpu.loop_nest import loop_nest
 from compiler.schedule.cpu.packing import pack_weights
-from compiler.schedule.cpu.pairing import pair_products
 from compiler.schedule.driver import Scheduler
 from compiler.schedule.layout import choose_layouts
 from compiler.schedule.splitting import by_rows, split_reductions
@@ -36,8 +36,8 @@ class CpuBackend:
         program = split_reductions(program, _ENOUGH_RESULTS, by_rows, _PART_TERMS)
         program = choose_layouts(program, self._machine.lanes())
         program = filter_convolutions(program, self._machine) if self._options.winograd else program
-        program = pack_weights(program, self._machine)
-        return pair_products(program) if self._machine.multiplies_pairs else program
+        program = bundle_products(program) if self._machine.multiplies_bundles else program
+        return pack_weights(program, self._machine)
 
     def schedule(self, program: Program) -> Program:
         return read_in_place(self._scheduler.schedule(program), reshaped_weights(program))

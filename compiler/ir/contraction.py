@@ -9,6 +9,8 @@ from compiler.ir.reductions import Reducer, Reduction
 from compiler.ir.scalar import Apply, Expr, apply
 from compiler.ir.stages import Stage
 
+_PRODUCTS = ("mul", "dot2", "dot4")
+
 
 @dataclass(frozen=True)
 class Contraction:
@@ -24,26 +26,26 @@ class Contraction:
     batch: tuple[Axis, ...]
     rows: tuple[Axis, ...]
     columns: tuple[Axis, ...]
+    primitive: str = "mul"
+    """What multiplies the factors."""
 
     @property
     def depth(self) -> tuple[Axis, ...]:
         return self.reduction.axes
 
-    @property
-    def is_paired(self) -> bool:
-        """Whether each element of a factor holds two integers."""
-        (term,) = self.reduction.elements
-        return isinstance(term, Apply) and term.primitive == "dot2"
-
     @classmethod
     def of(cls, stage: Stage) -> Contraction | None:
         """The stage's only reduction, if it is a sum of products whose factors differ in their axes."""
         match stage.reductions:
-            case [Reduction(Reducer(name="sum"), elements=(Apply(_, "mul" | "dot2", (left, right)),)) as reduction]:
+            case [Reduction(Reducer(name="sum"), elements=(Apply(_, primitive, (left, right)),)) as reduction] if (
+                primitive in _PRODUCTS
+            ):
                 axes = [axis for axis in stage.axes if axis.extent != 1]
                 if not (exclusive := [axis for axis in axes if (axis in left.free) != (axis in right.free)]):
                     return None
                 if exclusive[-1] in left.free:
+                    if primitive == "dot4":  # whose operands differ in kind
+                        return None
                     left, right = right, left
                 return cls(
                     reduction,
@@ -52,9 +54,10 @@ class Contraction:
                     batch=tuple(axis for axis in axes if axis in left.free and axis in right.free),
                     rows=tuple(axis for axis in axes if axis not in right.free),
                     columns=tuple(axis for axis in exclusive if axis in right.free),
+                    primitive=primitive,
                 )
         return None
 
 
-def multiply_add(left: Expr, right: Expr, total: Expr, is_paired: bool) -> Expr:
-    return total + apply("dot2", left, right) if is_paired else apply("fma", left, right, total)
+def multiply_add(primitive: str, left: Expr, right: Expr, total: Expr) -> Expr:
+    return apply("fma", left, right, total) if primitive == "mul" else total + apply(primitive, left, right)

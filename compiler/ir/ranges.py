@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from compiler.ir.dtypes import DType
 from compiler.ir.node import Node, find, walk
-from compiler.ir.scalar import Apply, Const, Expr, Select, apply, cast
+from compiler.ir.scalar import Apply, Buffer, Const, Expr, Load, Select, apply, cast
 
 Range: TypeAlias = tuple[int, int]
 """The least and the greatest value."""
@@ -13,11 +13,13 @@ Range: TypeAlias = tuple[int, int]
 _DIGITS = {DType.FLOAT16: 11, DType.BFLOAT16: 8, DType.FLOAT32: 24, DType.FLOAT64: 53}
 
 
-def whole_ranges(root: Expr) -> dict[Node, Range]:
-    """The range of each part of `root` that is always a whole number."""
+def whole_ranges(root: Expr, stored: Mapping[Buffer, Range] | None = None) -> dict[Node, Range]:
+    """The range of each part of `root` that is always a whole number, given those of what some buffers hold."""
     ranges: dict[Node, Range] = {}
     for node in find(root, Expr):
-        if (found := _exact_range(node, ranges)) is not None:
+        if stored and isinstance(node, Load) and node.buffer in stored:
+            ranges[node] = stored[node.buffer]
+        elif (found := _exact_range(node, ranges)) is not None:
             ranges[node] = found
         elif not node.dtype.is_float:
             ranges[node] = _held_by(node.dtype)

@@ -30,8 +30,9 @@ PRIMITIVES = (
     frozenset({"add", "sub", "mul", "div", "rem", "fma", "neg", "abs", "min", "max", "cast", "bitcast"})
     # `shr` keeps the sign of a signed type. A shift by the type's width or more shifts every bit out.
     | {"and", "or", "xor", "not", "shl", "shr"}
-    # `dot2` takes each of two int32 for a pair of int16, and adds the two products. Only schedules for CPUs use it.
-    | {"dot2"}
+    # For CPUs' schedules, the dot product of two int32 as bundles: of two int16 each, or of four uint8 and four int8.
+    # In `dot4` the sum of each two products saturates to int16.
+    | {"dot2", "dot4"}
     # `round` takes ties to even.
     | {"sqrt", "floor", "ceil", "trunc", "round", "copysign"}
     # `exp` of a float32 that is not above 0. Only schedules use it, where they know that.

@@ -128,6 +128,8 @@ class Program:
     """What part of its tensor each parameter and result is."""
     unlifted: frozenset[Buffer] = frozenset()
     """Buffers that must not move into the setup."""
+    ranges: Mapping[Buffer, tuple[int, int]] = field(default_factory=dict)
+    """The least and the greatest element of each constant of 8-bit integers."""
     caches: tuple[Cache, ...] = ()
     """Those that the caller holds: the parameters, and then any others that are returned."""
     setup: tuple[Step, ...] = ()

@@ -53,6 +53,11 @@ def partition(function: Function, meshes: Sequence[Mesh]) -> Program:
             shard: shards.home(value).shard(value.shape) for value, shard in passed if shard not in function.constants
         },
         unlifted=frozenset(shards.first[value] for value in function.unlifted),
+        ranges={
+            shards.first[value]: (int(array.min()), int(array.max()))
+            for value, array in function.constants.items()
+            if value.dtype.is_integer and value.dtype.bits == 8 and array.size
+        },
         caches=function.caches,
     )
 

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 
+from compiler.codegen.llvm.bundles import dot2, dot4
 from compiler.codegen.llvm.writer import I1, FunctionWriter, Type, Value, integer
 from compiler.ir.dtypes import DType
 from compiler.ir.scalar import TRANSCENDENTALS, Apply, Const
@@ -86,8 +87,8 @@ def _integer_primitive(out: FunctionWriter, name: str, operands: Sequence[Value]
             return out.intrinsic(sign + name, x, y)
         case "fma":
             return out.binary("add", out.binary("mul", x, operands[1]), y)
-        case "dot2":
-            return _dot2(out, x, y)
+        case "dot2" | "dot4":
+            return (dot2 if name == "dot2" else dot4)(out, x, y)
         case "neg":
             return out.binary("sub", integer(0, x.type), x)
         case "not":
@@ -101,17 +102,6 @@ def _integer_primitive(out: FunctionWriter, name: str, operands: Sequence[Value]
             return out.select(fits, out.binary("shl" if name == "shl" else "lshr", x, y), integer(0, x.type))
     assert name in ("div", "rem"), name
     return divide(out, name, x, y, dtype.is_signed)
-
-
-def _dot2(out: FunctionWriter, x: Value, y: Value) -> Value:
-    """Spelled so that x86 selects `pmaddwd`."""
-    halves = Type("i16", 2 * x.type.lanes)
-    products = out.binary(
-        "mul", *(out.convert("sext", out.convert("bitcast", z, halves), halves.of("i32")) for z in (x, y))
-    )
-    if x.type.lanes == 1:
-        return out.binary("add", out.extract(products, 0), out.extract(products, 1))
-    return out.binary("add", *(out.shuffle(products, products, range(half, halves.lanes, 2)) for half in (0, 1)))
 
 
 def divide(out: FunctionWriter, name: str, x: Value, y: Value, signed: bool) -> Value:

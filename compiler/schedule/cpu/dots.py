@@ -49,7 +49,7 @@ class Dots:
             for hint in matrix.hints(points, matrix.element, matrix.depth):
                 builder.emit(hint)
             for each, total in zip(points, totals, strict=True):
-                added = multiply_add(left, each.value(matrix.element), total, matrix.product.is_paired)
+                added = multiply_add(matrix.product.primitive, left, each.value(matrix.element), total)
                 builder.assign([total], [select(lanes.mask, added, total)])
         for stream, total in enumerate(totals):
             builder.write(Place(self.sums, start + stream), sum_of_lanes(builder, total))

@@ -141,7 +141,7 @@ class Strips:
                 left = builder.let(Read(Place(self.left, row * self.depth + run * runs.length + step * fields + field)))
                 for each, total in zip(points, totals, strict=True):
                     right = each.inner({runs.step: step}).value(term)
-                    builder.assign([total], [multiply_add(left, right, total, matrix.product.is_paired)])
+                    builder.assign([total], [multiply_add(matrix.product.primitive, left, right, total)])
         if PLAIN_SUM in find(runs.total, Expr):
             at.known[PLAIN_SUM] = builder.let(Read(self._plain_sum(row, run)))
         for (column, _), each, total in zip(strip, points, totals, strict=True):

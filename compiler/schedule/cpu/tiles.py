@@ -26,7 +26,7 @@ class Tile:
     vectors: int
     width: int
     dtype: DType
-    is_paired: bool = False
+    primitive: str = "mul"
 
     @property
     def columns(self) -> int:
@@ -35,7 +35,7 @@ class Tile:
     @classmethod
     def of(cls, product: Contraction, machine: Machine) -> Tile:
         tile = cls.covering(volume(product.columns), product.right.dtype, machine)
-        return replace(tile, is_paired=product.is_paired)
+        return replace(tile, primitive=product.primitive)
 
     @classmethod
     def covering(cls, columns: Index, dtype: DType, machine: Machine, widest: int | None = None) -> Tile:
@@ -81,14 +81,14 @@ def tile_routine(tile: Tile, right_dtype: DType, vectors: int) -> Routine:
             element = builder.let(Read(Place(left, row * row_stride + k * depth_stride)))
             for vector, factor in enumerate(factors):
                 total = totals[row, vector]
-                builder.assign([total], [multiply_add(element, factor, total, tile.is_paired)])
+                builder.assign([total], [multiply_add(tile.primitive, element, factor, total)])
     with builder.when(below(0, resumes)):
         for key, place in places.items():
             builder.assign([totals[key]], [Read(place) + totals[key]])
     for key, place in places.items():
         builder.write(place, totals[key])
     return Routine(
-        f"tile_{tile.rows}x{vectors}of{tile.vectors}_{right_dtype}_{'pairs' if tile.is_paired else tile.dtype}",
+        f"tile_{tile.rows}x{vectors}of{tile.vectors}_{right_dtype}_{tile.dtype}_{tile.primitive}",
         (left, right, sums),
         sizes,
         builder.body,

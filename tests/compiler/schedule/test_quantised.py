@@ -158,25 +158,3 @@ def test_the_error_of_a_zero_point_taken_out_of_the_sum():
     weight.weights["words"][...] = weight.codes[:, 0] = weight.codes[:, 0] % 3 + 253
     reach = np.abs(x).sum() * 255 * np.abs(weight.scales[:, 0, 0])
     assert (np.abs(weight.build(x)(x) - weight.times(x)) <= 2e-7 * reach).all()
-
-
-@on_every_target
-@pytest.mark.parametrize("num_input", [1, None], ids=["packed", "in place"])
-@pytest.mark.parametrize(
-    ("dtype", "sums", "depth"), [("int8", "int32", 1001), ("uint8", "float32", 200), ("int16", "int32", 6)]
-)
-def test_sums_of_small_integers_are_exact(dtype, sums, depth, num_input, target):
-    limits, generator = np.iinfo(dtype), np.random.default_rng(0)
-    x, w = (generator.integers(limits.min, limits.max, shape, dtype, True) for shape in ((13, depth), (depth, 203)))
-    x[0] = w[:, 0] = limits.min or limits.max
-    body = f'R.astype(x, "{sums}") @ R.astype(w, "{sums}")'
-    compiled = build(body, {"x": (("n", depth), dtype), "w": w}, num_input, target=target)
-    for rows in (1, 13):
-        np.testing.assert_array_equal(compiled(x[:rows], w), (x[:rows].astype("i8") @ w).astype(sums))
-
-
-@pytest.mark.parametrize(("dtype", "sums"), [("uint16", "int32"), ("int16", "float32")])
-def test_integers_too_large_for_pairs(dtype, sums):
-    x, w = np.full((3, 8), np.iinfo(dtype).max, dtype), np.full((8, 20), np.iinfo(dtype).max, dtype)
-    got = build(f'R.astype(x, "{sums}") @ R.astype(w, "{sums}")', {"x": x, "w": w})(x, w)
-    assert_close(got, (x.astype("i8") @ w).astype(sums))

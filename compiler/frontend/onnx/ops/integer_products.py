@@ -1,7 +1,8 @@
 """Sums of products of 8-bit codes, which are exact.
 
 Fused multiply-adds of floats are faster than multiplications of int32, and float32 holds every integer up to 2**24.
-So the products are summed in float32 wherever no partial sum, in any order, can be larger than that.
+So the products are summed in float32 wherever no partial sum, in any order, can be larger than that. A back end
+with instructions for narrow integers finds the codes in either form.
 """
 
 from typing import Any
