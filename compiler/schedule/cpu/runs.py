@@ -8,6 +8,7 @@ place it is a power of two too large, which `x` can make up for. That leaves a m
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from compiler.ir.dtypes import DType
@@ -18,9 +19,9 @@ from compiler.ir.scalar import Apply, Const, Expr, Var, apply, cast, widen
 
 _F32 = DType.FLOAT32
 _MOST_FIELDS = 16
-_LONGEST_GROUP = 128
-"""A zero point cancels part of the sum over a run, so that sum must not grow large."""
-_LARGEST_CODE = 255
+_LONGEST_RUN = 64
+_LARGEST_NARROW_CODE = 15
+"""A zero point cancels part of the sum over a run, so that sum must stay small. Wider codes keep theirs inside."""
 
 WEIGHTED_SUM, PLAIN_SUM = Var(_F32, "weighted_sum"), Var(_F32, "plain_sum")
 """Over one run: of the vector's elements times the terms, and of those elements alone."""
@@ -49,13 +50,14 @@ class Runs:
         fields, length = _rhythm(weight, depth, usual_length)
         run, inside = Axis("run", ceil_div(depth.extent, length)), Axis("inside", length)
         weight = substitute(_without_exact_roundings(weight), {depth: run * length + inside})
-        code, total = _factored(weight, inside)
-        low, high = whole_ranges(code).get(code, (-math.inf, math.inf))
-        is_code = code.dtype is _F32 and max(-low, high) <= _LARGEST_CODE
+        code, total = _factored(weight, inside, ("add", "sub", "mul"))
+        numbers = whole_ranges(code).get(code) if code.dtype is _F32 else None
+        if numbers and max(map(abs, numbers)) > _LARGEST_NARROW_CODE:
+            code, total = _factored(weight, inside, ("mul",))
         step = Axis("step", length // fields)
-        terms = [substitute(code if is_code else weight, {inside: step * fields + field}) for field in range(fields)]
-        unshifted, shifts = zip(*(_unshifted(term) if is_code else (term, 0) for term in terms), strict=True)
-        return cls(run, step, length, unshifted, shifts, total if is_code else None)
+        terms = [substitute(code if numbers else weight, {inside: step * fields + field}) for field in range(fields)]
+        unshifted, shifts = zip(*(_unshifted(term) if numbers else (term, 0) for term in terms), strict=True)
+        return cls(run, step, length, unshifted, shifts, total if numbers else None)
 
 
 def _rhythm(weight: Expr, depth: Axis, usual_length: int) -> tuple[int, int]:
@@ -66,8 +68,8 @@ def _rhythm(weight: Expr, depth: Axis, usual_length: int) -> tuple[int, int]:
 
     words = {divisor for divisor in divisors(Remainder) if divisor <= _MOST_FIELDS and depth.extent % divisor == 0}
     fields, group = max(words, default=1), math.gcd(*(divisors(Quotient) - divisors(Remainder)))
-    lengths = [length for length in range(fields, _LONGEST_GROUP + 1, fields) if group % length == 0]
-    return fields, max(lengths) if group and lengths else fields * -(-usual_length // fields)
+    lengths = [length for length in range(fields, _LONGEST_RUN + 1, fields) if group % length == 0]
+    return fields, max(lengths) if group and lengths else fields * max(1, min(usual_length, _LONGEST_RUN) // fields)
 
 
 def _without_exact_roundings(weight: Expr) -> Expr:
@@ -88,16 +90,14 @@ def _without_exact_roundings(weight: Expr) -> Expr:
     return replace(weight, {node: computed_in(_F32, node) for node in wholes if isinstance(node, Expr)})
 
 
-def _factored(weight: Expr, inside: Axis) -> tuple[Expr, Expr]:
-    """The least part of the weight that must stay inside the sum over a run, and that sum in terms of it."""
-    match weight:
-        case Apply(DType.FLOAT32, "add" | "sub" | "mul" as primitive, (left, right)) if (inside in left.free) != (
-            inside in right.free
-        ):
-            varying, steady = (left, right) if inside in left.free else (right, left)
-            code, total = _factored(varying, inside)
-            summed = {varying: total, steady: steady if primitive == "mul" else steady * PLAIN_SUM}
-            return code, apply(primitive, summed[left], summed[right])
+def _factored(weight: Expr, inside: Axis, primitives: Collection[str]) -> tuple[Expr, Expr]:
+    """What stays inside the sum over a run when these primitives are taken out, and that sum in terms of it."""
+    if isinstance(weight, Apply) and weight.dtype is _F32 and weight.primitive in primitives:
+        varying, steady = sorted(weight.operands, key=lambda operand: inside not in operand.free)
+        if inside in varying.free and inside not in steady.free:
+            code, total = _factored(varying, inside, primitives)
+            summed = {varying: total, steady: steady if weight.primitive == "mul" else steady * PLAIN_SUM}
+            return code, apply(weight.primitive, *(summed[operand] for operand in weight.operands))
     return weight, WEIGHTED_SUM
 
 

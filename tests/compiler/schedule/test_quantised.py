@@ -151,10 +151,13 @@ def test_tiny_activations_lose_no_digits():
     assert_close(weight.build(x)(x), weight.times(x), "float32")
 
 
-def test_the_error_of_a_zero_point_taken_out_of_the_sum():
-    """At its worst: the activations have one sign, and the codes lie next to a large zero point."""
-    weight, x = Grouped(1024, 77, 1024, bits=8), np.abs(random(1, 1024))
-    weight.zeros[...] = 254
-    weight.weights["words"][...] = weight.codes[:, 0] = weight.codes[:, 0] % 3 + 253
-    reach = np.abs(x).sum() * 255 * np.abs(weight.scales[:, 0, 0])
-    assert (np.abs(weight.build(x)(x) - weight.times(x)) <= 2e-7 * reach).all()
+@on_every_target
+@pytest.mark.parametrize(("bits", "largest"), [(4, 15), (8, 1)])
+def test_the_error_of_a_zero_point_taken_out_of_the_sum(bits, largest, target):
+    """At its worst: the activations have one sign, and the codes lie next to a large zero point. Bytes keep theirs."""
+    weight, x = Grouped(1024, 77, 1024, bits), np.abs(random(1, 1024))
+    weight.zeros[...] = 2**bits - 2
+    weight.codes[...] = weight.codes % 3 + 2**bits - 3
+    weight.weights["words"][...] = (weight.codes.reshape(77, -1, 8 // bits) << np.arange(0, 8, bits)).sum(-1)
+    reach = np.abs(x).sum() * largest * np.abs(weight.scales[:, 0, 0])
+    assert (np.abs(weight.build(x, target=target)(x) - weight.times(x)) <= 2e-7 * reach).all()
