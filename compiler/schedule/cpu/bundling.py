@@ -21,6 +21,8 @@ from compiler.ir.stages import Origin, Program, Stage, Step
 from compiler.passes.simplify import needed_steps
 
 _I32 = DType.INT32
+_BYTES = 4
+"""In a bundle. A sum of no more terms is left as it is."""
 _LARGEST_BYTE = 255
 
 
@@ -68,17 +70,17 @@ class _Bundler:
         if isinstance(left, Load) and (writer := writers.get(left.buffer)):
             value = writer.values[writer.outputs.index(left.buffer)]
             left, origins = substitute(value, point(writer.axes, left.offset)), writer.origins
-        if not self._is_small(product, left):
+        if nonnegative(_BYTES - volume(product.depth)) or not self._is_small(product, left):
             return stage
         (depth,), (result,) = product.depth, product.reduction.results
         left, right = computed_in(_I32, left), computed_in(_I32, product.right)
         as_bytes = self._as_bytes(left, depth) if self._is_small_weight(product) else None
-        bundle = Axis(f"{depth.name}.bundle", ceil_div(depth.extent, 4 if as_bytes else 2))
+        bundle = Axis(f"{depth.name}.bundle", ceil_div(depth.extent, _BYTES if as_bytes else 2))
         name, axes = stage.outputs[0].name, (*stage.axes, bundle)
         if as_bytes:
             (codes, zero), pack = as_bytes, (Origin("pack", stage.origins[0].location, stage.mesh),)
-            lefts = _stored(_bundled(codes, depth, bundle, 4), axes, f"{name}.bundles", origins, bundled)
-            weights = _bundled(right, depth, bundle, 4)
+            lefts = _stored(_bundled(codes, depth, bundle, _BYTES), axes, f"{name}.bundles", origins, bundled)
+            weights = _bundled(right, depth, bundle, _BYTES)
             rights = _stored(weights, (bundle, *stage.axes), f"{name}.weights", pack, self.setup)
             total = monoid("sum", [bundle], apply("dot4", lefts, rights))
             if zero is not const(0, _I32):

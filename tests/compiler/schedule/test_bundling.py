@@ -52,6 +52,13 @@ def test_constant_weights_never_saturate(dtype, w_dtype, depth, reach, target):
         assert_close(function(x[:rows], x_zero), (x[:rows].astype("i8") - x_zero) @ centred, "int32")
 
 
+@pytest.mark.parametrize("depth", [1, 2, 4, 5])
+def test_sums_of_about_one_bundle(depth):
+    x, w, x_zero = codes(3, depth), codes(depth, 14, dtype="int8") // 2, np.array(200, "uint8")
+    function = compiled(integer_product(x, w, x_zero, np.array(0, "int8")))
+    assert_close(function(x, x_zero), (x.astype("i8") - x_zero) @ w, "int32")
+
+
 @pytest.mark.parametrize("placements", [{"in1": "S[0]"}, {"in1": "S[1]"}, {"in0": "S[0]"}], ids=str)
 def test_on_two_devices(placements):
     x, w, x_zero = codes(5, 38), codes(38, 21, dtype="int8") // 2, np.array(200, "uint8")
