@@ -136,6 +136,8 @@ class ExpressionPrinter:
                 return Value(type, f"<{', '.join(f'{type.element} {value}' for value in values)}>")
             case Shuffle(first=first, second=second, picks=(pick,)):
                 return out.extract(self.value(first if pick < first.lanes else second), pick % first.lanes)
+            case Shuffle(first=first, second=second, picks=picks) if first.lanes == 1:
+                return out.gather([self.value((first, second)[pick]) for pick in picks])
             case Shuffle(first=first, second=second, picks=picks):
                 return out.shuffle(self.value(first), self.value(second), picks)
             case AnyLane(mask=mask) if mask.lanes > 1:

@@ -2,16 +2,16 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from compiler.ir.branches import Branch
+from compiler.ir.branches import map_steps
 from compiler.ir.contraction import Contraction
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Axis, Index, ceil_div
 from compiler.ir.node import find, replace, substitute
 from compiler.ir.scalar import Buffer, Checked, Expr, Load, at_most, below, cast, const, index_value, select
-from compiler.ir.shapes import axes_over, estimate, extents, stride
+from compiler.ir.shapes import axes_over, estimate
 from compiler.ir.stages import Origin, Program, Stage, Step
 from compiler.ir.winograd import FILTERINGS, TAPS, Filtered, Filtering
 from compiler.machine import Machine
@@ -43,15 +43,13 @@ def filter_convolutions(program: Program, machine: Machine) -> Program:
     """Needs fused steps. Adds stages to the setup, which is not fused yet."""
     weights, setup = program.weights.union(program.prepared), list(program.setup)
 
-    def rewritten(steps: Sequence[Step]) -> Iterator[Step]:
-        for step in steps:
-            if isinstance(step, Stage) and (found := _convolution(step, weights)) and (best := _best_filtering(found)):
-                setup.append(filters := _transformed_filters(step, found, best, machine))
-                yield from _in_tiles(step, found, best, filters.outputs[0])
-            else:
-                yield step.map_arms(rewritten) if isinstance(step, Branch) else step
+    def rewritten(step: Step) -> Step:
+        if isinstance(step, Stage) and (found := _convolution(step, weights)) and (best := _best_filtering(found)):
+            setup.append(filters := _transformed_filters(step, found, best, machine))
+            return _in_tiles(step, found, best, filters.outputs[0])
+        return step
 
-    steps = tuple(rewritten(program.steps))
+    steps = map_steps(rewritten, program.steps)
     return dataclasses.replace(program, steps=steps, setup=tuple(setup))
 
 
@@ -127,24 +125,9 @@ def _entry(filtering: Filtering, row: Index, column: int) -> Expr:
     return found
 
 
-def _in_tiles(stage: Stage, found: _Convolution, filtering: Filtering, filters: Buffer) -> Iterator[Stage]:
-    """The tiles want the channels last. Where they are not, a copy ahead or behind turns them."""
-    name, image, (*_, output) = stage.outputs[0].name, found.image, found.where
-    images = tuple(axis for axis in stage.axes if axis not in found.where)
-    if any(stride(load.offset, found.image_axes[2]) not in (0, 1) for load in find(image, Load)):
-        axes = images + found.image_axes
-        padded = Buffer(f"{name}.padded", extents(axes), image.dtype)
-        yield Stage(stage.origins[:1], (padded,), axes, (image,))
-        image = padded[axes]
-
+def _in_tiles(stage: Stage, found: _Convolution, filtering: Filtering, filters: Buffer) -> Stage:
     (direct,) = found.product.reduction.results
     row, column, channel = map(index_value, found.where)
     first = filters[(0,) * len(filters.shape)]
-    filtered = Filtered(direct, filtering.results, (row, column, channel), image, found.image_axes, first)
-    if stage.axes[-1] is output:
-        yield stage.with_values(replace(stage.values, {direct: filtered}))
-        return
-    axes = images + found.where
-    sums = Buffer(f"{name}.sums", extents(axes), direct.dtype)
-    yield Stage(stage.origins[:1], (sums,), axes, (filtered,))
-    yield stage.with_values(replace(stage.values, {direct: sums[axes]}))
+    filtered = Filtered(direct, filtering.results, (row, column, channel), found.image, found.image_axes, first)
+    return stage.with_values(replace(stage.values, {direct: filtered}))

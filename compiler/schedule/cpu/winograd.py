@@ -2,30 +2,35 @@
 
 A task transforms a block of tiles of the image, multiplies each point of them by its matrix of filters, and transforms
 the products back. An infinity or a NaN would spread over its tile, so a result that is not finite is computed again,
-directly.
+directly. Where the channels are not last in memory, each tile is turned on its way in, and on its way out.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from compiler.ir.arithmetic import is_finite
 from compiler.ir.index import Axis, Index, ceil_div, maximum, minimum, round_up
 from compiler.ir.loops import THREADS, AnyLane, Call, Place, Read
 from compiler.ir.node import find
-from compiler.ir.scalar import Expr, IndexValue, apply, same
-from compiler.ir.shapes import point, unflatten, volume
+from compiler.ir.scalar import Buffer, Expr, IndexValue, apply, same
+from compiler.ir.shapes import estimate, point, position, unflatten, volume
 from compiler.ir.stages import Stage
 from compiler.ir.winograd import FILTERINGS, Filtered, Matrix
 from compiler.machine import Machine
+from compiler.schedule.analysis import reads_densely
 from compiler.schedule.builder import Builder
-from compiler.schedule.cpu.loops import share
+from compiler.schedule.cpu.loops import prefetch_run, share
 from compiler.schedule.cpu.tiles import Tile, tile_routine
+from compiler.schedule.cpu.transpose import transpose_square
+from compiler.schedule.lanes import Lanes, joined
 from compiler.schedule.loops import vectors
 from compiler.schedule.vectoriser import Point
 
 _BLOCK_ROWS = 5
 """How many register tiles sweep a panel of filters. Fewer would wait for it, and more would spill the L2 cache."""
+_AHEAD = 16
+"""Pixels in a cache line."""
 _SKEW = 16
 """Elements between the matrices of two points, so that they do not all fall in one set of the cache."""
 
@@ -54,7 +59,7 @@ class _Winograd:
         self.inputs = builder.allocate("inputs", points * self.inputs_stride, tile.dtype)
         self.products = builder.allocate("products", points * self.products_stride, tile.dtype)
         # One tile, between its transforms down and across, and a row of its results.
-        self.pitch = maximum(self.channels, self.outputs) + _SKEW
+        self.pitch = estimate(maximum(self.channels, self.outputs)) + _SKEW
         self.halfway = builder.allocate("halfway", points * self.pitch, tile.dtype)
         self.results = builder.allocate("results", filtered.side * self.pitch, tile.dtype)
 
@@ -81,21 +86,44 @@ class _Winograd:
         return Point(self.builder, point(self.images, image)), down * self.filtered.side, across * self.filtered.side
 
     def _transform_down(self, at: Point, top: Index, left: Index) -> None:
+        """Past the image, a tile has only results that do not exist, and any pixels of it will do."""
         builder, size, width = self.builder, self.filtering.size, self.tile.width
         image, (row, column, channel) = self.filtered.image, self.filtered.image_axes
+        turned = None if reads_densely(image, channel, width) else self._turned(at, top, left)
         with builder.loop(size, "column") as x:
-            # Past the image, a tile has only results that do not exist, and any pixels of it will do.
-            places = [
-                {row: minimum(top + y, row.extent - 1), column: minimum(left + x, column.extent - 1)}
-                for y in range(size)
-            ]
-            pixels = [at.inner(each) for each in places]
-            for pixel in pixels:
+            at = at.inner({column: minimum(left + x, column.extent - 1)})
+            pixels = [at.inner({row: minimum(top + y, row.extent - 1)}) for y in range(size)]
+            for pixel in pixels if turned is None else ():
                 pixel.hoist([image], [channel])
-            for start, lanes in vectors(builder, channel.extent, width):
-                values = [pixel.inner({channel: start + lanes.lane}, lanes).value(image) for pixel in pixels]
+            for start, lanes in vectors(builder, channel.extent if turned is None else self.channels, width):
+                if turned is None:
+                    values = [pixel.inner({channel: start + lanes.lane}, lanes).value(image) for pixel in pixels]
+                else:
+                    places = (Place(turned, (x * size + y) * self.pitch + start, width) for y in range(size))
+                    values = [builder.let(Read(place)) for place in places]
                 for y, value in enumerate(_times(builder, self.filtering.of_inputs, values)):
                     builder.write(self._halfway(y, x, start), value)
+
+    def _turned(self, at: Point, top: Index, left: Index) -> Buffer:
+        """The tile, as `[column, row, channel]`."""
+        builder, size, width = self.builder, self.filtering.size, self.tile.width
+        row, column, channel = self.filtered.image_axes
+        turned = builder.allocate("turned", round_up(size, width) * size * self.pitch, self.tile.dtype)
+        with builder.loop(size, "row") as y, builder.loop(ceil_div(size, width), "run") as run:
+            first = builder.define("first", minimum(left + run * width, column.extent - 1))
+            lanes = Lanes(width, builder.let(Lanes.first(column.extent - first, width).mask))
+            line = at.inner({row: minimum(top + y, row.extent - 1), column: first + lanes.lane}, lanes)
+            line.hoist([self.filtered.image], [channel])
+            with builder.loop(self.channels // width, "strip") as strip:
+                start = strip * width
+                # There are too many channels for the processor to follow each.
+                with builder.loop(width, "channel") as each:
+                    later = at.inner({row: top + y, channel: start + each})
+                    prefetch_run(later, self.filtered.image, [column], first + _AHEAD, 1)
+                target = Place(turned, (run * width * size + y) * self.pitch + start)
+                count, stride = channel.extent - start, size * self.pitch
+                transpose_square(line, self.filtered.image, [channel], start, count, target, stride)
+        return turned
 
     def _transform_across(self, number: Index) -> None:
         builder, size, width = self.builder, self.filtering.size, self.tile.width
@@ -142,20 +170,34 @@ class _Winograd:
                 values = [builder.let(Read(self._halfway(y, x, vector * tile.width))) for x in range(size)]
                 for x, value in enumerate(_times(builder, self.filtering.of_products, values)):
                     builder.write(Place(self.results, x * self.pitch + vector * tile.width, tile.width), value)
-            with builder.loop(minimum(side, self.column.extent - left), "column") as column:
-                self._epilogue(at.inner({self.row: top + y, self.column: left + column}), column, first_panel, panels)
+            self._epilogue(at.inner({self.row: top + y}), left, first_panel * tile.columns, panels * tile.columns)
 
-    def _epilogue(self, at: Point, x: Index, first_panel: Index, panels: Index) -> None:
-        builder, tile = self.builder, self.tile
-        first, count = first_panel * tile.columns, panels * tile.columns
-        if self.output.extent % tile.columns != 0:
+    def _epilogue(self, at: Point, left: Index, first: Index, count: Index) -> None:
+        """Of one row of a tile, with vectors along whichever of its axes is last in the output."""
+        builder, side = self.builder, self.filtered.side
+        if self.output.extent % self.tile.columns != 0:
             count = builder.define("outputs", minimum(count, self.output.extent - first))
-        for start, lanes in vectors(builder, count, tile.width):
-            each = at.inner({self.output: first + start + lanes.lane}, lanes)
-            total = builder.variable(Read(Place(self.results, x * self.pitch + start, tile.width)), tile.width)
-            with builder.when(AnyLane(~is_finite(total) & lanes.mask)):
-                builder.assign([total], [each.inner({}).value(self.filtered.direct)])
-            each.inner({}, known={self.filtered: builder.let(total)}).store(self.stage)
+        columns = side if self.column.extent % side == 0 else minimum(side, self.column.extent - left)
+        if self.stage.axes[-1] is self.column:
+            for x, lanes in vectors(builder, columns, side):
+                with builder.loop(count, "output") as output:
+                    parts = [Read(Place(self.results, each * self.pitch + output)) for each in range(side)]
+                    each = at.inner({self.column: left + x + lanes.lane, self.output: first + output}, lanes)
+                    self._store(each, joined(parts))
+                    results = tuple(buffer[position(self.stage.axes)] for buffer in self.stage.outputs)
+                    prefetch_run(at.inner({self.output: first + output}), results, [self.column], left + _AHEAD, 1)
+            return
+        with builder.loop(columns, "column") as x:
+            for output, lanes in vectors(builder, count, self.tile.width):
+                each = at.inner({self.column: left + x, self.output: first + output + lanes.lane}, lanes)
+                self._store(each, Read(Place(self.results, x * self.pitch + output, lanes.width)))
+
+    def _store(self, at: Point, found: Expr) -> None:
+        builder = self.builder
+        total = builder.variable(found, at.lanes.width)
+        with builder.when(AnyLane(~(abs(total) < math.inf) & at.lanes.mask)):
+            builder.assign([total], [at.inner({}).value(self.filtered.direct)])
+        at.inner({}, known={self.filtered: builder.let(total)}).store(self.stage)
 
 
 def _axis_of(value: Expr) -> Axis:

@@ -42,6 +42,7 @@ return (
     R.nn.softmax(x),
     R.nn.layer_norm(x, gain, gain, -1),
     R.tanh(x),
+    R.permute_dims(x),
     R.argmax(x, 1),
     R.cumsum(x, 0),
 )

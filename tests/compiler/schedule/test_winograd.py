@@ -24,7 +24,7 @@ def test_any_size_with_an_epilogue(layout):
     w, shape = random(70, 35, 3, 3), ("n", 35, "h", "v") if layout == "NCHW" else ("n", "h", "v", 35)
     body = f"y = R.nn.conv2d(x, w, padding=1, data_layout={layout!r})\nreturn R.nn.relu(y) - y * R.const(0.5)"
     compiled = build(body, {"x": (shape, "float32"), "w": w}, 1)
-    assert "winograd" in compiled.schedules
+    assert (compiled.schedules, compiled.info.workspace_bytes) == (["winograd"], 0)
     for count, *sizes in [(1, 1, 1), (0, 4, 4), (3, 7, 18), (2, 33, 21)]:
         y = convolve(x := random(count, 35, *sizes), w, 1, 1, 1)
         assert_close(compiled(laid(x), w), laid(np.abs(y) / 2), "float32")
