@@ -32,7 +32,7 @@ from compiler.schedule.loops import vectors
 from compiler.schedule.vectoriser import Point
 
 _TASK_QUERIES = 512
-_MOST_BLOCK_KEYS = 192
+_MOST_BLOCK_KEYS = 96
 
 
 def attention(stage: Stage, machine: Machine, builder: Builder) -> str | None:
