@@ -1,4 +1,5 @@
-/* A pool of threads that claim tasks one at a time, the calling thread among them. */
+/* A pool of threads that claim tasks one at a time, the calling thread among them.
+ * Each starts with a share of its own, so that from launch to launch it meets the data that its caches hold. */
 #pragma once
 
 #include <stdbool.h>
@@ -8,22 +9,34 @@
 typedef void sf_task(void *job, int64_t task, int64_t thread);
 
 typedef struct {
+  _Alignas(64) _Atomic int64_t unclaimed;
+} sf_share;
+
+typedef struct {
   sf_task *run;
   void *job;
   int64_t tasks;
-  _Atomic int64_t unclaimed, unfinished, started;
+  sf_share *shares;
+  int64_t share_count;
+  _Atomic int64_t unfinished, started;
   _Atomic bool stopping;
   sf_signal posted, finished;
   int64_t helpers;
   pthread_t *threads;
 } sf_pool;
 
+static inline int64_t share_start(const sf_pool *pool, int64_t share) { return pool->tasks * share / pool->share_count; }
+
 /* The job is read only after a claim succeeds. It cannot be replaced before that task ends, so a thread that wakes
  * late either finds nothing, or helps with the next job. */
 static inline void pool_work(sf_pool *pool, int64_t thread) {
-  for (int64_t left; (left = pool->unclaimed--) > 0;) {
-    pool->run(pool->job, pool->tasks - left, thread);
-    if (--pool->unfinished == 0) signal_raise(&pool->finished);
+  for (int64_t turn = 0; turn < pool->share_count; turn++) {
+    int64_t share = (thread + turn) % pool->share_count;
+    _Atomic int64_t *unclaimed = &pool->shares[share].unclaimed;
+    for (int64_t left; *unclaimed > 0 && (left = (*unclaimed)--) > 0;) {
+      pool->run(pool->job, share_start(pool, share + 1) - left, thread);
+      if (--pool->unfinished == 0) signal_raise(&pool->finished);
+    }
   }
 }
 
@@ -40,7 +53,11 @@ static inline void *pool_helper(void *argument) {
 /* Returns whether all threads started. Those that did are stopped by `pool_stop` either way. */
 static inline bool pool_start(sf_pool *pool, int64_t threads) {
   pool->threads = calloc(threads, sizeof(pthread_t));
-  while (pool->threads && pool->helpers < threads - 1 &&
+  pool->shares = aligned_alloc(sizeof(sf_share), threads * sizeof(sf_share));
+  if (!pool->threads || !pool->shares) return false;
+  memset(pool->shares, 0, threads * sizeof(sf_share));
+  pool->share_count = threads;
+  while (pool->helpers < threads - 1 &&
          pthread_create(&pool->threads[pool->helpers], NULL, pool_helper, pool) == 0)
     pool->helpers++;
   return pool->helpers == threads - 1;
@@ -51,6 +68,7 @@ static inline void pool_stop(sf_pool *pool) {
   signal_raise(&pool->posted);
   for (int64_t helper = 0; helper < pool->helpers; helper++) pthread_join(pool->threads[helper], NULL);
   free(pool->threads);
+  free(pool->shares);
 }
 
 static inline void pool_run(sf_pool *pool, sf_task *run, void *job, int64_t tasks) {
@@ -62,7 +80,8 @@ static inline void pool_run(sf_pool *pool, sf_task *run, void *job, int64_t task
   pool->run = run;
   pool->job = job;
   pool->unfinished = pool->tasks = tasks;
-  pool->unclaimed = tasks;
+  for (int64_t share = 0; share < pool->share_count; share++)
+    pool->shares[share].unclaimed = share_start(pool, share + 1) - share_start(pool, share);
   signal_raise(&pool->posted);
   pool_work(pool, 0);
   signal_await(&pool->finished, seen);

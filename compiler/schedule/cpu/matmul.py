@@ -9,7 +9,7 @@ import dataclasses
 
 from compiler.ir.contraction import Contraction
 from compiler.ir.index import Index, ceil_div, interval, maximum, minimum, nonnegative, round_up
-from compiler.ir.loops import Call, Place
+from compiler.ir.loops import Place
 from compiler.ir.node import free_variables, substitute, walk
 from compiler.ir.reductions import Reduced
 from compiler.ir.scalar import Load, same
@@ -20,7 +20,7 @@ from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.factors import LeftFactor, RightFactor, window_size
 from compiler.schedule.cpu.gemv import has_few_rows, stream_matrix
 from compiler.schedule.cpu.loops import each_run, part_count, prefetch_run, share, wanted_tasks, widths_for
-from compiler.schedule.cpu.tiles import Tile, tile_routine
+from compiler.schedule.cpu.tiles import Tile, multiply_tile
 from compiler.schedule.vectoriser import Point
 
 _MAX_BLOCK_COLUMNS = 256
@@ -130,10 +130,8 @@ class _Matmul:
             heights = list(range(1, int(min(full, interval(self.rows)[1])) + 1))
         for rows in heights:
             with self.builder.when(same(height, rows)):
-                routine = tile_routine(
-                    dataclasses.replace(self.tile, rows=rows), places[1].buffer.dtype, self.tile.vectors
-                )
-                self.builder.emit(Call(routine, places, sizes))
+                own = dataclasses.replace(self.tile, rows=rows)
+                self.builder.emit(multiply_tile(own, own.vectors, places, sizes))
 
     def _epilogue(
         self, at: Point, sums: Index, first_row: Index, height: Index, first_column: Index, panels: Index

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
 from compiler.ir.contraction import Contraction, multiply_add
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Index, Symbol, ceil_div
-from compiler.ir.loops import Place, Prefetch, Read, Routine
+from compiler.ir.loops import Call, Place, Prefetch, Read, Routine
 from compiler.ir.scalar import Buffer, below, cast, const
 from compiler.ir.shapes import volume
 from compiler.machine import Machine
 from compiler.schedule.builder import Builder
 
+_SIZES = ("depth", "row_stride", "depth_stride", "sums_stride", "resumes", "ahead", "ahead_stride")
+_STEPS_TOGETHER = 4
+_WORTH_UNROLLING = 10
+"""In accumulators. Smaller tiles are only those at the edges."""
 _MAX_ROWS = 8
 """Each row of the left factor takes a general register for its address."""
 
@@ -53,16 +58,26 @@ class Tile:
         return cls(min(_MAX_ROWS, (machine.vector_registers - vectors - 2) // vectors), vectors, width, dtype)
 
 
+def multiply_tile(tile: Tile, vectors: int, places: tuple[Place, ...], sizes: Sequence[Index]) -> Call:
+    """The sizes are those of `_routine`. Strides of 0 or 1 become part of its code, which then has less to count."""
+    fixed = tuple(
+        size if "stride" in name and size in (0, 1) else None for name, size in zip(_SIZES, sizes, strict=True)
+    )
+    return Call(_routine(tile, places[1].buffer.dtype, vectors, fixed), places, tuple(sizes))
+
+
 @cache
-def tile_routine(tile: Tile, right_dtype: DType, vectors: int) -> Routine:
+def _routine(tile: Tile, right_dtype: DType, vectors: int, fixed: tuple[Index | None, ...]) -> Routine:
     """`sums[r, c] = sum(left[r, k] * right[k, c] for k in range(depth))`, added to what is there if `resumes`.
 
     Only the first `vectors` of each row are computed.
     The rows of `right` lie end to end. Those of `left` and `sums`, and the elements of `left`, have given strides.
     Each step also prefetches `right[ahead + k * ahead_stride]`.
     """
-    sizes = tuple(map(Symbol, "depth row_stride depth_stride sums_stride resumes ahead ahead_stride".split()))
-    depth, row_stride, depth_stride, sums_stride, resumes, ahead, ahead_stride = sizes
+    sizes = tuple(map(Symbol, _SIZES))
+    depth, row_stride, depth_stride, sums_stride, resumes, ahead, ahead_stride = (
+        size if value is None else value for size, value in zip(sizes, fixed, strict=True)
+    )
     left = Buffer("left", (tile.rows * row_stride + depth * depth_stride,), tile.dtype)
     right = Buffer("right", (depth * tile.columns,), right_dtype)
     sums = Buffer("sums", (tile.rows * sums_stride,), tile.dtype)
@@ -73,8 +88,10 @@ def tile_routine(tile: Tile, right_dtype: DType, vectors: int) -> Routine:
         for vector in range(vectors)
     }
     totals = {key: builder.variable(const(0, tile.dtype), tile.width) for key in places}
-    with builder.loop(depth, "k") as k:
-        builder.emit(Prefetch(Place(right, ahead + k * ahead_stride)))
+
+    def step(k: Index) -> None:
+        if ahead_stride != 0:
+            builder.emit(Prefetch(Place(right, ahead + k * ahead_stride)))
         starts = [k * tile.columns + vector * tile.width for vector in range(vectors)]
         factors = [builder.let(cast(Read(Place(right, start, tile.width)), tile.dtype)) for start in starts]
         for row in range(tile.rows):
@@ -82,13 +99,21 @@ def tile_routine(tile: Tile, right_dtype: DType, vectors: int) -> Routine:
             for vector, factor in enumerate(factors):
                 total = totals[row, vector]
                 builder.assign([total], [multiply_add(tile.primitive, element, factor, total)])
+
+    together = _STEPS_TOGETHER if len(totals) >= _WORTH_UNROLLING else 1
+    with builder.loop(depth // together, "k") as k:
+        for each in range(together):
+            step(k * together + each)
+    with builder.loop(depth % together, "k") as k:
+        step(depth // together * together + k)
     with builder.when(below(0, resumes)):
         for key, place in places.items():
             builder.assign([totals[key]], [Read(place) + totals[key]])
     for key, place in places.items():
         builder.write(place, totals[key])
+    variant = "".join("x" if value is None else str(value) for value in fixed)
     return Routine(
-        f"tile_{tile.rows}x{vectors}of{tile.vectors}_{right_dtype}_{tile.dtype}_{tile.primitive}",
+        f"tile_{tile.rows}x{vectors}of{tile.vectors}_{right_dtype}_{tile.dtype}_{tile.primitive}_{variant}",
         (left, right, sums),
         sizes,
         builder.body,

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from compiler.ir.index import Axis, Index, ceil_div, maximum, minimum, round_up
-from compiler.ir.loops import THREADS, AnyLane, Call, Place, Read
+from compiler.ir.loops import THREADS, AnyLane, Place, Read
 from compiler.ir.node import find
 from compiler.ir.scalar import Buffer, Expr, IndexValue, apply, same
 from compiler.ir.shapes import estimate, point, position, unflatten, volume
@@ -21,7 +21,7 @@ from compiler.machine import Machine
 from compiler.schedule.analysis import reads_densely
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.loops import prefetch_run, share
-from compiler.schedule.cpu.tiles import Tile, tile_routine
+from compiler.schedule.cpu.tiles import Tile, multiply_tile
 from compiler.schedule.cpu.transpose import transpose_square
 from compiler.schedule.lanes import Lanes, joined
 from compiler.schedule.loops import vectors
@@ -151,8 +151,8 @@ class _Winograd:
                 sizes = depth, self.channels, 1, self.outputs, 0, ahead + sweep * depth * step, step
                 for rows in range(1, tile.rows + 1):
                     with builder.when(same(height, rows)):
-                        routine = tile_routine(dataclasses.replace(tile, rows=rows), tile.dtype, tile.vectors)
-                        builder.emit(Call(routine, (inputs, filters, products), sizes))
+                        own = dataclasses.replace(tile, rows=rows)
+                        builder.emit(multiply_tile(own, tile.vectors, (inputs, filters, products), sizes))
 
     def _restore_down(self, number: Index, panels: Index) -> None:
         builder, tile, size = self.builder, self.tile, self.filtering.size
