@@ -19,6 +19,10 @@ class Machine:
     converts_float16: bool
 
     @property
+    def fuses_multiply_add(self) -> bool:
+        return self.cpu != "x86-64-v2"
+
+    @property
     def multiplies_bundles(self) -> bool:
         """Whether `dot2` and `dot4` are faster than multiply-adds of floats."""
         return self.triple == _X86

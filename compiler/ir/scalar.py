@@ -30,16 +30,19 @@ PRIMITIVES = (
     frozenset({"add", "sub", "mul", "div", "rem", "fma", "neg", "abs", "min", "max", "cast", "bitcast"})
     # `shr` keeps the sign of a signed type. A shift by the type's width or more shifts every bit out.
     | {"and", "or", "xor", "not", "shl", "shr"}
-    # For CPUs' schedules, the dot product of two int32 as bundles: of two int16 each, or of four uint8 and four int8.
-    # In `dot4` the sum of each two products saturates to int16.
-    | {"dot2", "dot4"}
     # `round` takes ties to even.
     | {"sqrt", "floor", "ceil", "trunc", "round", "copysign"}
-    # `exp` of a float32 that is not above 0. Only schedules use it, where they know that.
-    | {"decay"}
     | COMPARISONS
     | TRANSCENDENTALS
 )
+CPU_PRIMITIVES = frozenset(
+    # For CPUs' schedules, the dot product of two int32 as bundles: of two int16 each, or of four uint8 and four int8.
+    # In `dot4` the sum of each two products saturates to int16.
+    {"dot2", "dot4"}
+    # `exp` of a float32 that is not above 0.
+    | {"decay"}
+)
+"""No program holds these. The CPU's schedules bring them in."""
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"} | {
     "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
 }  # fmt: skip
@@ -324,7 +327,7 @@ def _unify(*operands: Operand) -> tuple[Expr, ...]:
 
 
 def apply(primitive: str, *operands: Operand) -> Expr:
-    assert primitive in PRIMITIVES, primitive
+    assert primitive in PRIMITIVES or primitive in CPU_PRIMITIVES, primitive
     typed = _unify(*operands)
     dtype = typed[0].dtype
     if dtype is DType.BOOL:

@@ -49,7 +49,7 @@ def exp(x: Expr) -> Expr:
 
 
 def decay(x: Expr) -> Expr:
-    """Nothing overflows, and log(2) in one part errs only where the result is tiny."""
+    """Nothing overflows, and log(2) in one part errs only where the result is tiny. It needs a true `fma`."""
     shifter = 1.5 * 2**23 + 127  # with the bias of an exponent
     shifted = apply("fma", x, 1 / math.log(2), shifter)
     r = apply("fma", shifted - shifter, -math.log(2), x)

@@ -6,7 +6,7 @@ from compiler.codegen.legalise import simpler
 from compiler.codegen.llvm import halves
 from compiler.codegen.llvm.approximations import APPROXIMATIONS
 from compiler.ir.dtypes import DType
-from compiler.ir.scalar import Apply, Const, Expr, is_nan, select
+from compiler.ir.scalar import Apply, Const, Expr, apply, is_nan, select
 from compiler.machine import Machine
 
 _F32 = DType.FLOAT32
@@ -23,6 +23,8 @@ def legalise(node: Apply, machine: Machine) -> Expr | None:
     if (general := simpler(node)) is not None:
         return general
     name, x = node.primitive, node.operands[0]
+    if name == "decay" and not machine.fuses_multiply_add:
+        return apply("exp", x)
     if x.dtype is _F32 and name in APPROXIMATIONS:
         return APPROXIMATIONS[name](x)
     if name == "cast" and (conversion := _CONVERSIONS.get((x.dtype, node.dtype))):
