@@ -12,7 +12,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from compiler.ir.arithmetic import clamp, decay
+from compiler.ir.arithmetic import clamp, exp
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Axis, Index, ceil_div, maximum, minimum, round_up
 from compiler.ir.loops import AnyLane, Call, Place, Read, Shuffle
@@ -207,13 +207,13 @@ class _Attention:
         peak = builder.variable(old_peak, tile.width)
         self._score(at, panel, lane, first_key, count, peak)
         shift = builder.let(finite_shift(peak))
-        fading = builder.let(decay(old_peak - shift))
+        fading = builder.let(exp(old_peak - shift))
         mass = builder.variable(const(0, tile.dtype), tile.width)
         with builder.loop(ABREAST - 1, "key") as beyond:
             builder.write(self._score_at(count + beyond, lane), const(-math.inf, tile.dtype))
         with builder.loop(ceil_div(count, ABREAST), "keys") as keys:
             places = [self._score_at(keys * ABREAST + key, lane) for key in range(ABREAST)]
-            weights = builder.let(decay(joined([Read(place) - shift for place in places])))
+            weights = builder.let(exp(joined([Read(place) - shift for place in places])))
             parts = [
                 Shuffle(weights, weights, (*range(key * tile.width, (key + 1) * tile.width),)) for key in range(ABREAST)
             ]
