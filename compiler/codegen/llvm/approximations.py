@@ -5,7 +5,6 @@ evaluated functions, and the tests hold them to it.
 """
 
 import math
-from collections.abc import Sequence
 
 from compiler.ir.arithmetic import clamp, polynomial
 from compiler.ir.dtypes import DType
@@ -23,17 +22,18 @@ _EXP = (0.49999994, 0.16666521, 0.04166839, 0.008368735, 0.0013814559)
 _DECAY = (0.9999997, 0.4999915, 0.16667636, 0.04189793, 0.008290315)
 # (log(1 + f) - f + f**2 / 2) / f**3, for 1 + f between sqrt(1/2) and sqrt(2)
 _LOG = (0.3333333, -0.2500082, 0.20001227, -0.16623357, 0.14201757, -0.13160183, 0.12761576, -0.07634497)
-# tanh(x) / x and erf(x) / x as ratios of polynomials in x**2, up to where each function rounds to 1
+# tanh(x) / x as a ratio of polynomials in x**2, up to where it rounds to 1
 _TANH = (
     (1.0, 0.1337972, 0.0034940366, 2.0583513e-05, 1.3319113e-08),
     (1.0, 0.46713036, 0.025871081, 0.00032830963, 7.762037e-07),
 )
 _TANH_SATURATES = 9.02
+# (erfc(x) ** (-1/8) - 1) / x, for x up to where erf rounds to 1
 _ERF = (
-    (1.1283791, 0.19040695, 0.052748796, 0.0037656396, 0.0002848835, 2.0500872e-06),
-    (1.0, 0.5020765, 0.11410932, 0.014969261, 0.0011625416, 3.8091755e-05),
+    *(0.1410474, 0.08952387, 0.024549289, 0.003341718, 0.0013968302),
+    *(0.00018660331, 7.7015255e-05, -1.6902888e-05, 6.289149e-06),
 )
-_ERF_SATURATES = 3.92
+_ERF_SATURATES = 4
 
 
 def exp(x: Expr) -> Expr:
@@ -68,19 +68,20 @@ def log(x: Expr) -> Expr:
     return select(x > 0, select(x < math.inf, result, x), select(equal(x, 0), const(-math.inf, _F32), math.nan))
 
 
-def _odd_sigmoid(x: Expr, fraction: tuple[Sequence[float], Sequence[float]], saturates: float) -> Expr:
-    """A function that rises from -1 to 1. It is exactly that at the ends, and never beyond."""
-    square = x * x
-    ratio = x * (polynomial(square, fraction[0]) / polynomial(square, fraction[1]))
-    return clamp(select(square < saturates**2, ratio, x), -1, 1)
-
-
 def tanh(x: Expr) -> Expr:
-    return _odd_sigmoid(x, _TANH, _TANH_SATURATES)
+    """It is exactly 1 or -1 at the ends, and never beyond."""
+    square = x * x
+    ratio = x * (polynomial(square, _TANH[0]) / polynomial(square, _TANH[1]))
+    return clamp(select(square < _TANH_SATURATES**2, ratio, x), -1, 1)
 
 
 def erf(x: Expr) -> Expr:
-    return _odd_sigmoid(x, _ERF, _ERF_SATURATES)
+    """Through the odds `erf / erfc`, whose errors fade as the result nears 1. That is where GELU cancels digits."""
+    distance = apply("min", abs(x), _ERF_SATURATES)
+    odds = distance * polynomial(distance, _ERF)
+    for _ in range(3):
+        odds = apply("fma", odds, odds, odds + odds)  # squares 1 + odds
+    return apply("copysign", odds / (1 + odds), x)
 
 
 APPROXIMATIONS = {"exp": exp, "decay": decay, "log": log, "tanh": tanh, "erf": erf}

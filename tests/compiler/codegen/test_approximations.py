@@ -21,7 +21,7 @@ def _quiet_numpy():
 @on_every_target
 @pytest.mark.parametrize(
     ("name", "reference", "ulps"),
-    [("exp", np.exp, 2), ("log", np.log, 2), ("tanh", np.tanh, 7), ("erf", np.vectorize(math.erf), 8)],
+    [("exp", np.exp, 2), ("log", np.log, 2), ("tanh", np.tanh, 7), ("erf", np.vectorize(math.erf), 6)],
 )
 def test_error_bound(name, reference, ulps, target):
     x = np.concatenate([EVERY_KIND_OF_FLOAT, SPECIAL, np.linspace(-10, 10, 400_001, dtype="f4")])
@@ -35,6 +35,8 @@ def test_error_bound(name, reference, ulps, target):
     if name in ("tanh", "erf"):
         assert np.nanmax(np.abs(got)) == 1
         assert (np.abs(got[np.abs(x) > 10]) == 1).all()
+    if name == "erf":
+        assert np.abs(got - exact)[np.abs(x) > 2].max() <= 2 * 2.0**-24
 
 
 @on_every_target
