@@ -25,7 +25,7 @@ from compiler.schedule.attention_form import AttentionForm
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.factors import RightFactor
 from compiler.schedule.cpu.loops import ABREAST, each_run, in_parallel, part_count, prefetch_run, share, wanted_tasks
-from compiler.schedule.cpu.tiles import Tile, multiply_tile
+from compiler.schedule.cpu.tiles import Tile, TileSizes, multiply_tile
 from compiler.schedule.cpu.transpose import transpose_routine, transpose_square
 from compiler.schedule.lanes import Lanes, joined
 from compiler.schedule.loops import vectors
@@ -196,7 +196,7 @@ class _Attention:
     def _multiply(self, panel: _Panel, places: tuple[Place, ...], sizes: tuple[Index, ...]) -> None:
         for count in [panel.vectors] if isinstance(panel.vectors, int) else range(1, self.tile.vectors + 1):
             with self.builder.when(same(panel.vectors, count)):
-                self.builder.emit(multiply_tile(self.tile, count, places, (*sizes, 0, 0)))
+                self.builder.emit(multiply_tile(self.tile, count, places, TileSizes(*sizes)))
 
     def _weigh(self, at: Point, panel: _Panel, lane: Index, first_key: Index, count: Index) -> None:
         """One step of the softmax, for the vector of queries from `lane` on: its products become weights."""

@@ -37,13 +37,13 @@ class LeftFactor:
 
     def load(
         self, at: Point, first: Index, height: Index, start: Index, depth: Index
-    ) -> tuple[Place, tuple[Index, ...]]:
+    ) -> tuple[Place, tuple[Index, Index]]:
         """Where the tile starts, and its two strides."""
         product, builder = self._product, at.builder
         if self._strides is not None and isinstance(product.left, Load):
             corner = at.inner(dict.fromkeys(product.rows + product.depth, 0)).index(product.left.offset)
-            strides = tuple(map(at.index, self._strides))
-            return Place(product.left.buffer, corner + first * strides[0] + start * strides[1]), strides
+            down, along = map(at.index, self._strides)
+            return Place(product.left.buffer, corner + first * down + start * along), (down, along)
         depth_axes, left = longest_runs(product.depth, product.left)
         with builder.loop(height, "row") as row:
             in_row = at.inner(point(product.rows, first + row))

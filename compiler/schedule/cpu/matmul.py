@@ -5,7 +5,7 @@ in the L2 cache and sweeps tiles of rows across them, each of which stays in L1.
 as soon as that is complete.
 """
 
-import dataclasses
+from collections.abc import Sequence
 
 from compiler.ir.contraction import Contraction
 from compiler.ir.index import Index, ceil_div, interval, maximum, minimum, nonnegative, round_up
@@ -20,7 +20,7 @@ from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.factors import LeftFactor, RightFactor, window_size
 from compiler.schedule.cpu.gemv import has_few_rows, stream_matrix
 from compiler.schedule.cpu.loops import each_run, part_count, prefetch_run, share, wanted_tasks, widths_for
-from compiler.schedule.cpu.tiles import Tile, multiply_tile
+from compiler.schedule.cpu.tiles import Tile, TileSizes, multiply_rows
 from compiler.schedule.vectoriser import Point
 
 _MAX_BLOCK_COLUMNS = 256
@@ -56,7 +56,6 @@ class _Matmul:
         panel_bytes = self.block_depth * tile.columns * tile.dtype.bytes
         self.block_panels = max(1, min(machine.l2_bytes // 2 // panel_bytes, _MAX_BLOCK_COLUMNS // tile.columns))
 
-        self.least_rows = substitute(self.rows, dict.fromkeys(free_variables(self.rows), 1))
         self.sums_stride = self.block_panels * tile.columns
         self.held_tiles = 1 if self.depth_blocks == 1 else _MAX_RESUMED_TILES
         self.sums = builder.allocate("sums", self.held_tiles * tile.rows * self.sums_stride, tile.dtype)
@@ -82,7 +81,8 @@ class _Matmul:
                         self._prefetch(at, first_row, height, (first_panel + panel) * tile.columns)
                     right = self.right.panel(at, first_panel, panel, start)
                     places = left, right, Place(self.sums, sums + panel * tile.columns)
-                    self._multiply(height, places, (depth, *strides, self.sums_stride, block, *ahead))
+                    sizes = TileSizes(depth, *strides, self.sums_stride, block, *ahead)
+                    multiply_rows(builder, tile, height, self._heights(), places, sizes)
                 with builder.when(same(block, self.depth_blocks - 1)):
                     self._epilogue(at, sums, first_row, height, first_panel * tile.columns, panels)
 
@@ -96,7 +96,8 @@ class _Matmul:
         )
         wanted = wanted_tasks(volume(self.stage.axes) * self.depth // _MULTIPLICATIONS_PER_OPERATION)
         fewest_down = ceil_div(tiles, self.held_tiles) if self.held_tiles > 1 else 1
-        if self.right.is_in_place and nonnegative(self.least_rows - self.columns):
+        least_rows = substitute(self.rows, dict.fromkeys(free_variables(self.rows), 1))
+        if self.right.is_in_place and nonnegative(least_rows - self.columns):
             down = maximum(fewest_down, part_count(tiles, tiles, wanted, batch * ceil_div(panels, self.block_panels)))
             across = part_count(panels, self.block_panels, wanted, batch * down)
         else:
@@ -121,17 +122,12 @@ class _Matmul:
             in_row = at.inner(point(product.rows, first_row + row))
             prefetch_run(in_row, touched, product.columns, first_column, self.tile.columns)
 
-    def _multiply(self, height: Index, places: tuple[Place, ...], sizes: tuple[Index, ...]) -> None:
-        """Each height that the last tile can have gets a routine of its own."""
+    def _heights(self) -> Sequence[int]:
+        """Those that a tile can have."""
         full = self.tile.rows
         if isinstance(self.rows, int):
-            heights = sorted({min(full, self.rows), self.rows % full or full})
-        else:
-            heights = list(range(1, int(min(full, interval(self.rows)[1])) + 1))
-        for rows in heights:
-            with self.builder.when(same(height, rows)):
-                own = dataclasses.replace(self.tile, rows=rows)
-                self.builder.emit(multiply_tile(own, own.vectors, places, sizes))
+            return sorted({min(full, self.rows), self.rows % full or full})
+        return range(1, int(min(full, interval(self.rows)[1])) + 1)
 
     def _epilogue(
         self, at: Point, sums: Index, first_row: Index, height: Index, first_column: Index, panels: Index

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 from compiler.ir.contraction import Contraction, multiply_add
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Index, Symbol, ceil_div
 from compiler.ir.loops import Call, Place, Prefetch, Read, Routine
-from compiler.ir.scalar import Buffer, below, cast, const
+from compiler.ir.scalar import Buffer, below, cast, const, same
 from compiler.ir.shapes import volume
 from compiler.machine import Machine
 from compiler.schedule.builder import Builder
 
-_SIZES = ("depth", "row_stride", "depth_stride", "sums_stride", "resumes", "ahead", "ahead_stride")
 _STEPS_TOGETHER = 4
 _WORTH_UNROLLING = 10
 """In accumulators. Smaller tiles are only those at the edges."""
@@ -58,26 +58,45 @@ class Tile:
         return cls(min(_MAX_ROWS, (machine.vector_registers - vectors - 2) // vectors), vectors, width, dtype)
 
 
-def multiply_tile(tile: Tile, vectors: int, places: tuple[Place, ...], sizes: Sequence[Index]) -> Call:
-    """The sizes are those of `_routine`. Strides of 0 or 1 become part of its code, which then has less to count."""
-    fixed = tuple(
-        size if "stride" in name and size in (0, 1) else None for name, size in zip(_SIZES, sizes, strict=True)
-    )
-    return Call(_routine(tile, places[1].buffer.dtype, vectors, fixed), places, tuple(sizes))
+class TileSizes(NamedTuple):
+    """What the routine of a tile is told at each call. The rows of the right factor lie end to end."""
+
+    depth: Index
+    row_stride: Index
+    depth_stride: Index
+    """Between the rows of the left factor, and along them."""
+    sums_stride: Index
+    resumes: Index = 0
+    """Unless this is 0, the products are added to the sums that are there."""
+    ahead: Index = 0
+    ahead_stride: Index = 0
+    """Step `k` prefetches `right[ahead + k * ahead_stride]`."""
+
+
+_SYMBOLS = TileSizes(*map(Symbol, TileSizes._fields))
+_STRIDES = _SYMBOLS.row_stride, _SYMBOLS.depth_stride, _SYMBOLS.sums_stride, _SYMBOLS.ahead_stride
+
+
+def multiply_tile(tile: Tile, vectors: int, places: tuple[Place, ...], sizes: TileSizes) -> Call:
+    """Strides of 0 or 1 become part of the routine's code, which then has less to count."""
+    pairs = zip(_SYMBOLS, sizes, strict=True)
+    known = TileSizes(*(size if symbol in _STRIDES and size in (0, 1) else symbol for symbol, size in pairs))
+    return Call(_routine(tile, places[1].buffer.dtype, vectors, known), places, tuple(sizes))
+
+
+def multiply_rows(
+    builder: Builder, tile: Tile, height: Index, heights: Iterable[int], places: tuple[Place, ...], sizes: TileSizes
+) -> None:
+    """The first `height` rows of a tile. Each of the `heights` that this can be has a routine of its own."""
+    for rows in heights:
+        with builder.when(same(height, rows)):
+            builder.emit(multiply_tile(replace(tile, rows=rows), tile.vectors, places, sizes))
 
 
 @cache
-def _routine(tile: Tile, right_dtype: DType, vectors: int, fixed: tuple[Index | None, ...]) -> Routine:
-    """`sums[r, c] = sum(left[r, k] * right[k, c] for k in range(depth))`, added to what is there if `resumes`.
-
-    Only the first `vectors` of each row are computed.
-    The rows of `right` lie end to end. Those of `left` and `sums`, and the elements of `left`, have given strides.
-    Each step also prefetches `right[ahead + k * ahead_stride]`.
-    """
-    sizes = tuple(map(Symbol, _SIZES))
-    depth, row_stride, depth_stride, sums_stride, resumes, ahead, ahead_stride = (
-        size if value is None else value for size, value in zip(sizes, fixed, strict=True)
-    )
+def _routine(tile: Tile, right_dtype: DType, vectors: int, sizes: TileSizes) -> Routine:
+    """`sums[r, c] = sum(left[r, k] * right[k, c] for k in range(depth))`, for the first `vectors` of each row."""
+    depth, row_stride, depth_stride, sums_stride, resumes, ahead, ahead_stride = sizes
     left = Buffer("left", (tile.rows * row_stride + depth * depth_stride,), tile.dtype)
     right = Buffer("right", (depth * tile.columns,), right_dtype)
     sums = Buffer("sums", (tile.rows * sums_stride,), tile.dtype)
@@ -111,10 +130,10 @@ def _routine(tile: Tile, right_dtype: DType, vectors: int, fixed: tuple[Index | 
             builder.assign([totals[key]], [Read(place) + totals[key]])
     for key, place in places.items():
         builder.write(place, totals[key])
-    variant = "".join("x" if value is None else str(value) for value in fixed)
+    variant = "".join(str(size) if isinstance(size, int) else "x" for size in sizes)
     return Routine(
         f"tile_{tile.rows}x{vectors}of{tile.vectors}_{right_dtype}_{tile.dtype}_{tile.primitive}_{variant}",
         (left, right, sums),
-        sizes,
+        tuple(map(Symbol, TileSizes._fields)),
         builder.body,
     )

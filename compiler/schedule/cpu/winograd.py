@@ -5,7 +5,6 @@ the products back. An infinity or a NaN would spread over its tile, so a result 
 directly. Where the channels are not last in memory, each tile is turned on its way in, and on its way out.
 """
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -13,7 +12,7 @@ from fractions import Fraction
 from compiler.ir.index import Axis, Index, ceil_div, maximum, minimum, round_up
 from compiler.ir.loops import THREADS, AnyLane, Place, Read
 from compiler.ir.node import find
-from compiler.ir.scalar import Buffer, Expr, IndexValue, apply, same
+from compiler.ir.scalar import Buffer, Expr, IndexValue, apply
 from compiler.ir.shapes import estimate, point, position, unflatten, volume
 from compiler.ir.stages import Stage
 from compiler.ir.winograd import FILTERINGS, Filtered, Matrix
@@ -21,7 +20,7 @@ from compiler.machine import Machine
 from compiler.schedule.analysis import reads_densely
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.loops import prefetch_run, share
-from compiler.schedule.cpu.tiles import Tile, multiply_tile
+from compiler.schedule.cpu.tiles import Tile, TileSizes, multiply_rows
 from compiler.schedule.cpu.transpose import transpose_square
 from compiler.schedule.lanes import Lanes, joined
 from compiler.schedule.loops import vectors
@@ -148,11 +147,8 @@ class _Winograd:
                 first, height = share(builder, sweep, sweeps, count)
                 inputs = Place(self.inputs, at * self.inputs_stride + first * self.channels)
                 products = Place(self.products, at * self.products_stride + first * self.outputs + panel * tile.columns)
-                sizes = depth, self.channels, 1, self.outputs, 0, ahead + sweep * depth * step, step
-                for rows in range(1, tile.rows + 1):
-                    with builder.when(same(height, rows)):
-                        own = dataclasses.replace(tile, rows=rows)
-                        builder.emit(multiply_tile(own, tile.vectors, (inputs, filters, products), sizes))
+                sizes = TileSizes(depth, self.channels, 1, self.outputs, 0, ahead + sweep * depth * step, step)
+                multiply_rows(builder, tile, height, range(1, tile.rows + 1), (inputs, filters, products), sizes)
 
     def _restore_down(self, number: Index, panels: Index) -> None:
         builder, tile, size = self.builder, self.tile, self.filtering.size
