@@ -24,6 +24,7 @@ from compiler.machine import Machine
 from compiler.schedule.attention_form import AttentionForm
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.factors import RightFactor
+from compiler.schedule.cpu.lone_queries import LoneQueries, has_few_queries
 from compiler.schedule.cpu.loops import ABREAST, each_run, in_parallel, part_count, prefetch_run, share, wanted_tasks
 from compiler.schedule.cpu.tiles import Tile, TileSizes, multiply_tile
 from compiler.schedule.cpu.transpose import transpose_routine, transpose_square
@@ -38,7 +39,8 @@ _MOST_BLOCK_KEYS = 96
 def attention(stage: Stage, machine: Machine, builder: Builder) -> str | None:
     if isinstance(form := AttentionForm.of(stage), str):
         return form
-    _Attention(stage, form, machine, builder).emit()
+    for is_few in builder.either(has_few_queries(form, machine)):
+        (LoneQueries if is_few else _Attention)(stage, form, machine, builder).emit()
     return None
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from tests.harness import assert_close, build, errors, function_text, on_cuda_too, on_every_target, random, run
 
-LENGTHS = [(1, 1), (1, 300), (7, 7), (70, 33), (33, 210), (301, 301), (0, 5), (5, 0)]
+LENGTHS = [(1, 1), (1, 300), (2, 131), (1, 0), (7, 7), (70, 33), (33, 210), (301, 301), (0, 5), (5, 0)]
 
 
 def attend(q, k, v, bias=0, scale=None, mask=None, window=None):
@@ -62,7 +62,8 @@ def test_a_bias_broadcasts(shape):
 
 
 @pytest.mark.parametrize(
-    ("s", "t", "depth", "value_depth"), [(1, 50, 8, 8), (9, 1, 8, 8), (9, 50, 1, 8), (9, 50, 8, 1), (64, 96, 16, 16)]
+    ("s", "t", "depth", "value_depth"),
+    [(1, 50, 8, 8), (2, 70, 19, 147), (2, 9, 8, 1), (9, 1, 8, 8), (9, 50, 1, 8), (9, 50, 8, 1), (64, 96, 16, 16)],
 )
 def test_fixed_sizes(s, t, depth, value_depth):
     q, k, v = arrays(types(depth=depth, value_depth=value_depth), b=1, s=s, t=t)
@@ -74,13 +75,14 @@ def test_fixed_sizes(s, t, depth, value_depth):
 
 
 @on_cuda_too
-def test_large_scores_do_not_overflow_and_nan_is_not_lost():
-    q, k, v = arrays(types(), b=1, s=5, t=400)
+@pytest.mark.parametrize("queries", [3, 13])
+def test_large_scores_do_not_overflow_and_nan_is_not_lost(queries):
+    q, k, v = arrays(types(), b=1, s=queries, t=400)
     q[0, 1, 0, 0], bias = np.nan, np.linspace(-3000, 3000, 400, dtype="f4")
     bias[:200] = -np.inf
     got = run("R.nn.attention(q, k, v, bias)", q=q, k=k, v=v, bias=bias)
-    assert np.isnan(got).any((2, 3)).tolist() == [[False, True, False, False, False]]
-    np.testing.assert_allclose(got[0, 2:], v[0, [-1] * 3], atol=1e-3)
+    assert np.isnan(got).any((2, 3)).tolist() == [[query == 1 for query in range(queries)]]
+    np.testing.assert_allclose(got[0, 2:], v[0, [-1] * (queries - 2)], atol=1e-3)
 
 
 def test_results_do_not_depend_on_the_number_of_threads():
