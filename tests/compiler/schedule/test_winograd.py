@@ -32,12 +32,29 @@ def test_any_size_with_an_epilogue(layout):
 
 @pytest.mark.parametrize(("channels", "size", "padding"), [(64, 30, 0), (400, 7, 1)])
 @pytest.mark.parametrize("mean", [0, 3])
-def test_the_error_is_bounded_by_the_size_of_the_terms(channels, size, padding, mean):
+def test_the_error_on_normal_values_follows_the_size_of_the_terms(channels, size, padding, mean):
     x, w = random(1, channels, size, size) + mean, random(channels, channels, 3, 3) + mean
     compiled = convolution(x, w, padding)
     assert "winograd" in compiled.schedules
     error = np.abs(compiled(x, w) - convolve(x, w, 1, padding, 1))
     assert error.max() <= 2e-6 * convolve(np.abs(x), np.abs(w), 1, padding, 1).max()
+
+
+def test_the_error_on_any_values_follows_the_largest_input_of_the_tile():
+    channels = 32
+    x, w = random(1, channels, 20, 20), random(channels, channels, 3, 3)
+    compiled = convolution(x, w)
+    assert "winograd" in compiled.schedules
+    # Equal channels round alike, and the transforms magnify a corner most.
+    equal, corner = np.repeat(x[:, :1], channels, 1), np.zeros_like(w)
+    corner[..., 2, 2] = w[:, :1, 0, 0]
+    spiked = x.copy()
+    spiked[0, 0, 5, 5] = -1e9
+    for image, filters in [(equal, corner), (spiked, w), (x * np.exp(8 * x[:, :1].mT), w)]:
+        tiles = np.lib.stride_tricks.sliding_window_view(np.pad(np.abs(image[0]).max(0), 1), (6, 6))[::4, ::4]
+        largest = tiles.max((2, 3)).repeat(4, 0).repeat(4, 1)
+        bound = 176 * (channels + 20) * 2**-24 * largest * np.abs(filters).sum((1, 2, 3))[:, None, None]
+        assert (np.abs(compiled(image, filters) - convolve(image, filters, 1, 1, 1)) <= bound).all()
 
 
 def test_infinity_and_nan_reach_only_the_results_that_read_them():
