@@ -25,6 +25,15 @@ def vectors(builder: Builder, extent: Index, *widths: int) -> Iterator[tuple[Ind
             yield start, Lanes(tail.width, builder.let(tail.mask))
 
 
+def unrolled(builder: Builder, extent: Index, together: int) -> Iterator[Index]:
+    """Each step of a loop whose body is too short to pay for the counting."""
+    with builder.loop(extent // together, "step") as step:
+        yield from (step * together + each for each in range(together))
+    if extent % together != 0:
+        with builder.loop(extent % together, "step") as step:
+            yield extent // together * together + step
+
+
 def each_point(at: Point, axes: Sequence[Axis]) -> Iterator[Point]:
     with ExitStack() as loops:
         yield at.inner({axis: loops.enter_context(at.builder.loop(axis.extent, axis.name)) for axis in axes})

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from compiler.ir.arithmetic import clamp, exp
 from compiler.ir.dtypes import DType
@@ -29,7 +29,7 @@ from compiler.schedule.cpu.loops import ABREAST, each_run, in_parallel, part_cou
 from compiler.schedule.cpu.tiles import Tile, TileSizes, multiply_tile
 from compiler.schedule.cpu.transpose import transpose_routine, transpose_square
 from compiler.schedule.lanes import Lanes, joined
-from compiler.schedule.loops import vectors
+from compiler.schedule.loops import unrolled, vectors
 from compiler.schedule.vectoriser import Point
 
 _TASK_QUERIES = 512
@@ -42,6 +42,10 @@ def attention(stage: Stage, machine: Machine, builder: Builder) -> str | None:
     for is_few in builder.either(has_few_queries(form, machine)):
         (LoneQueries if is_few else _Attention)(stage, form, machine, builder).emit()
     return None
+
+
+def _decay(x: Expr) -> Expr:
+    return apply("decay", x) if x.dtype is DType.FLOAT32 else exp(x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,14 +182,23 @@ class _Attention:
                     queries,
                     Place(self.scores, key * tile.columns),
                 )
-                self._multiply(panel, places, (volume(product.depth), self.key_stride, 1, tile.columns, 0))
+                sizes = TileSizes(volume(product.depth), self.key_stride, 1, tile.columns)
+                self._multiply(panel, tile.rows, places, sizes)
         with builder.loop(panel.vectors, "vector") as vector:
             self._weigh(at, panel, vector * tile.width, first_key, count)
-        with builder.loop(ceil_div(self.columns, tile.rows), "tile") as number:
-            column = number * tile.rows
+        for column, rows in self._column_tiles():
             sums = Place(self.sums, (panel.number * self.value_stride + column) * tile.columns)
             places = Place(self.values, skipped * self.value_stride + column), Place(self.scores, 0), sums
-            self._multiply(panel, places, (count, 1, self.value_stride, tile.columns, 1))
+            self._multiply(panel, rows, places, TileSizes(count, 1, self.value_stride, tile.columns, resumes=1))
+
+    def _column_tiles(self) -> Iterator[tuple[Index, int]]:
+        """The first column and the height of each. Where the last one's is known, it has no padding."""
+        full, rest = self.tile.rows, self.columns % self.tile.rows
+        rest = rest if isinstance(rest, int) else 0
+        with self.builder.loop(ceil_div(self.columns - rest, full), "tile") as number:
+            yield number * full, full
+        if rest:
+            yield self.columns - rest, rest
 
     def _prefetch(self, at: Point, key: Index, panel: _Panel) -> None:
         """Keys lie far apart, so that packing would wait for each. The first panels fetch one with each tile."""
@@ -195,10 +208,10 @@ class _Attention:
             for value, axes in ((form.product.left, form.product.depth), (form.value, form.columns)):
                 prefetch_run(at, value, axes, 0, volume(axes))
 
-    def _multiply(self, panel: _Panel, places: tuple[Place, ...], sizes: tuple[Index, ...]) -> None:
+    def _multiply(self, panel: _Panel, rows: int, places: tuple[Place, ...], sizes: TileSizes) -> None:
         for count in [panel.vectors] if isinstance(panel.vectors, int) else range(1, self.tile.vectors + 1):
             with self.builder.when(same(panel.vectors, count)):
-                self.builder.emit(multiply_tile(self.tile, count, places, TileSizes(*sizes)))
+                self.builder.emit(multiply_tile(dataclasses.replace(self.tile, rows=rows), count, places, sizes))
 
     def _weigh(self, at: Point, panel: _Panel, lane: Index, first_key: Index, count: Index) -> None:
         """One step of the softmax, for the vector of queries from `lane` on: its products become weights."""
@@ -209,13 +222,13 @@ class _Attention:
         peak = builder.variable(old_peak, tile.width)
         self._score(at, panel, lane, first_key, count, peak)
         shift = builder.let(finite_shift(peak))
-        fading = builder.let(exp(old_peak - shift))
+        fading = builder.let(_decay(old_peak - shift))
         mass = builder.variable(const(0, tile.dtype), tile.width)
         with builder.loop(ABREAST - 1, "key") as beyond:
             builder.write(self._score_at(count + beyond, lane), const(-math.inf, tile.dtype))
         with builder.loop(ceil_div(count, ABREAST), "keys") as keys:
             places = [self._score_at(keys * ABREAST + key, lane) for key in range(ABREAST)]
-            weights = builder.let(exp(joined([Read(place) - shift for place in places])))
+            weights = builder.let(_decay(joined([Read(place) - shift for place in places])))
             parts = [
                 Shuffle(weights, weights, (*range(key * tile.width, (key + 1) * tile.width),)) for key in range(ABREAST)
             ]
@@ -252,7 +265,7 @@ class _Attention:
             for each in bounds
             if form.visible
         ]
-        with builder.loop(count, "key") as key:
+        for key in unrolled(builder, count, ABREAST):
             place = self._score_at(key, lane)
             known = {
                 part: builder.let(Read(Place(buffer, key * tile.width, tile.width)))
