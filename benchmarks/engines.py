@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Run = Callable[[], Array]
 
+CONTRIB_FILE = "contrib.onnx"
+"""In a job's folder, if there is one: its program in ONNX Runtime's own operators."""
+
 
 @dataclass(frozen=True)
 class Job:
@@ -46,7 +49,8 @@ def onnxruntime(job: Job) -> Sequence[Run]:
 
     options, arguments = onnxruntime.SessionOptions(), job.arguments
     options.intra_op_num_threads = job.threads
-    session = onnxruntime.InferenceSession(job.onnx, options, providers=["CPUExecutionProvider"])
+    model = next(job.folder.glob(CONTRIB_FILE), job.onnx)
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return [lambda: session.run(None, arguments)[0]]
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.engines import CONTRIB_FILE
+
 Array = NDArray[Any]
 Shapes = Mapping[str, tuple[int, ...]]
 OnnxNode = tuple[str, Sequence[str], str, Mapping[str, Any]]
@@ -41,6 +43,8 @@ class Workload:
     """Constant for every engine, which may prepare them ahead of the timing."""
     stored: Callable[..., dict[str, Array]] = dict
     """Turns the float32 weights into those that the program takes."""
+    contrib: Sequence[OnnxNode] = ()
+    """The same program in ONNX Runtime's own operators, where those are faster."""
 
     def agrees(self, result: Array, expected: Array) -> bool:
         return is_close(result, expected)
@@ -54,7 +58,7 @@ class Workload:
 
     def expected(self) -> Array:
         if self.reference is None:
-            return plain_result(self._onnx_model(), self.arguments())
+            return plain_result(self._onnx_model(self.onnx), self.arguments())
         arrays = self.arguments() | self.weight_arrays()
         return self.reference(**{name: _widened(array) for name, array in arrays.items()})
 
@@ -67,14 +71,16 @@ class Workload:
         return f"@R.function\ndef main({params}):\n    {attributes}\n    return {self.relax}\n"
 
     def onnx_file(self, folder: Path) -> Path:
-        (path := folder / "model.onnx").write_bytes(self._onnx_model())
+        if self.contrib:
+            (folder / CONTRIB_FILE).write_bytes(self._onnx_model(self.contrib))
+        (path := folder / "model.onnx").write_bytes(self._onnx_model(self.onnx))
         return path
 
-    def _onnx_model(self) -> bytes:
+    def _onnx_model(self, nodes: Sequence[OnnxNode]) -> bytes:
         from onnx import TensorProto, helper, numpy_helper
 
         graph = helper.make_graph(
-            [helper.make_node(op, inputs, [output], **attributes) for op, inputs, output, attributes in self.onnx],
+            [helper.make_node(op, inputs, [output], **attributes) for op, inputs, output, attributes in nodes],
             "main",
             [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in self.inputs.items()],
             [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
@@ -157,6 +163,7 @@ WORKLOADS = {
         f"R.reshape(R.nn.attention({', '.join(f'R.reshape({name}, (1, 1024, 12, 64))' for name in 'qkv')}), q.shape)",
         [("Attention", ["q", "k", "v"], "y", {"q_num_heads": 12, "kv_num_heads": 12})],
         lambda q, k, v: _attention(*(each.reshape(1, 1024, 12, 64) for each in (q, k, v))).reshape(q.shape),
+        contrib=[("MultiHeadAttention", ["q", "k", "v"], "y", {"domain": "com.microsoft", "num_heads": 12})],
     ),
     "convolution": Workload(
         "3x3 convolution 128->128 at 56x56, bias, ReLU",
