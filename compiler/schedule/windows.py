@@ -1,16 +1,17 @@
-"""Recognises a reduction over a window that slides: a pool, or a convolution of each channel by itself."""
+"""Recognises reductions over a window that slides: pools and convolutions."""
 
 from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
 
+from compiler.ir.contraction import Contraction
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Axis, Index
 from compiler.ir.node import find, substitute, walk
 from compiler.ir.reductions import Reduction
 from compiler.ir.scalar import Apply, Checked, Expr, Load, Lookup
-from compiler.ir.shapes import stride
+from compiler.ir.shapes import estimate, stride, volume
 from compiler.ir.stages import Stage
 
 _MOTIONS = (*((step, 1) for step in range(1, 5)), *((1, dilation) for dilation in range(2, 9)))
@@ -29,6 +30,11 @@ class Slide:
     @property
     def position(self) -> Axis:
         return Axis(f"{self.axis.name}.position", self.span(self.axis.extent))
+
+    @property
+    def margin(self) -> int:
+        """How many strides a window reaches past its first."""
+        return (estimate(self.tap.extent) - 1) * self.dilation // self.stride
 
     def span(self, results: Index) -> Index:
         """How many positions that many results read."""
@@ -78,6 +84,34 @@ class Windows:
         slides.sort(key=lambda slide: stage.axes.index(slide.axis))
         rows, columns = [Slide(Axis("row", 1), Axis("row_tap", 1)), *slides][-2:]
         return cls(reduction, rows, columns, source, image, weight)
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A product whose right factor is windows that overlap. Its depth is the channels, and then the taps."""
+
+    channels: tuple[Axis, ...]
+    rows: Slide
+    columns: Slide
+    image: Expr
+    """The right factor in terms of the channels and the two positions, padding included."""
+
+    @classmethod
+    def of(cls, product: Contraction) -> Convolution | None:
+        depth, image, slides = list(product.depth), product.right, []
+        is_fixed = isinstance(size := volume(depth), int) and size > 0
+        if product.primitive != "mul" or not is_fixed or any(isinstance(n, Checked | Lookup) for n in walk(image)):
+            return None
+        for axis in reversed((Axis("row", 1), *product.columns)[-2:]):
+            if depth and (found := _slide_of(depth[-1], [axis], image)):
+                slide, image = found
+                depth.pop()
+            else:
+                slide = Slide(axis, Axis(f"{axis.name}.tap", 1))
+                image = substitute(image, {axis: slide.position})
+            slides.append(slide)
+        columns, rows = slides
+        return cls(tuple(depth), rows, columns, image) if rows.margin or columns.margin else None
 
 
 def _slide_of(tap: Axis, axes: list[Axis], image: Expr) -> tuple[Slide, Expr] | None:

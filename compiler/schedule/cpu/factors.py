@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 from compiler.ir.contraction import Contraction
 from compiler.ir.index import Axis, Index, ceil_div, minimum
-from compiler.ir.loops import Place
+from compiler.ir.loops import Place, Read
 from compiler.ir.node import find, free_variables, substitute
-from compiler.ir.scalar import Apply, Expr, Load, Lookup, below, const
+from compiler.ir.scalar import TRUE, Apply, Expr, Load, Lookup, below, const, select
 from compiler.ir.shapes import point, position, stride, volume
 from compiler.passes.memory import ALIGNMENT
 from compiler.schedule.analysis import longest_runs, reads_densely
@@ -62,7 +62,7 @@ class RightFactor:
         self._product, self._tile, self._panel_size = product, tile, block_depth * tile.columns
         self._in_place = _as_panels(product, tile)
         if self._in_place is None:
-            self._packed = builder.allocate("panels", block_panels * self._panel_size, tile.dtype)
+            self._packed = builder.allocate("panels", block_panels * self._panel_size + tile.width, tile.dtype)
 
     @property
     def is_in_place(self) -> bool:
@@ -121,8 +121,7 @@ class RightFactor:
             prefetch_run(later, right, columns, first * tile.columns, panels * tile.columns)
             for base, first_column, count in self._each_panel(builder, first, panels):
                 for each, column in each_run(row, columns, first_column, count, tile.width):
-                    place = each.lanes.place(self._packed, base + k * tile.columns + column)
-                    builder.write(place, each.value(right), each.lanes.mask)
+                    self._write(each, base + k * tile.columns + column, each.value(right))
 
     def _pack_windows(self, at: Point, base: Index, first: Index, count: Index, start: Index, depth: Index) -> None:
         product, tile, builder, window = self._product, self._tile, at.builder, window_size(self._product)
@@ -135,9 +134,12 @@ class RightFactor:
                 with builder.loop(depth // window, "channel") as channel:
                     k = channel * window + each.index(position(window_axes))
                     value = each.inner({channel_axis: start // window + channel}).value(right)
-                    builder.write(
-                        each.lanes.place(self._packed, base + k * tile.columns + column), value, each.lanes.mask
-                    )
+                    self._write(each, base + k * tile.columns + column, value)
+
+    def _write(self, at: Point, offset: Index, value: Expr) -> None:
+        """A masked store is slow, so the lanes that are not active write back what is there."""
+        place, mask = at.lanes.place(self._packed, offset), at.lanes.mask
+        at.builder.write(place, value if mask is TRUE else select(mask, value, Read(place)))
 
     def _pack_transposed(self, at: Point, base: Index, first: Index, count: Index, start: Index, depth: Index) -> None:
         product, tile, builder = self._product, self._tile, at.builder

@@ -5,10 +5,9 @@ in the L2 cache and sweeps tiles of rows across them, each of which stays in L1.
 as soon as that is complete.
 """
 
-from collections.abc import Sequence
 
 from compiler.ir.contraction import Contraction
-from compiler.ir.index import Index, ceil_div, interval, maximum, minimum, nonnegative, round_up
+from compiler.ir.index import Index, ceil_div, maximum, minimum, nonnegative, round_up
 from compiler.ir.loops import Place
 from compiler.ir.node import free_variables, substitute, walk
 from compiler.ir.reductions import Reduced
@@ -20,18 +19,23 @@ from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.factors import LeftFactor, RightFactor, window_size
 from compiler.schedule.cpu.gemv import has_few_rows, stream_matrix
 from compiler.schedule.cpu.loops import each_run, part_count, prefetch_run, share, wanted_tasks, widths_for
-from compiler.schedule.cpu.tiles import Tile, TileSizes, multiply_rows
+from compiler.schedule.cpu.sliding import Sliding, is_worth_sliding
+from compiler.schedule.cpu.tiles import MULTIPLICATIONS_PER_OPERATION, Tile, TileSizes, multiply_rows
 from compiler.schedule.vectoriser import Point
+from compiler.schedule.windows import Convolution
 
 _MAX_BLOCK_COLUMNS = 256
 _MAX_RESUMED_TILES = 64
 """Where the depth takes several blocks, a task holds the sums of at most this many rows of tiles between them."""
-_MULTIPLICATIONS_PER_OPERATION = 4
 
 
 def matmul(stage: Stage, machine: Machine, builder: Builder) -> str | None:
     if not (product := Contraction.of(stage)):
         return "it is no sum of products"
+    found = Convolution.of(product)
+    if found and (product.rows or found.channels) and is_worth_sliding(product, found):
+        Sliding(stage, product, found, machine, builder).emit()
+        return None
     if not product.rows:
         return "one factor is a vector"
     for is_few in builder.either(has_few_rows(product, machine)):
@@ -71,8 +75,7 @@ class _Matmul:
             self.right.load(at, first_panel, panels, start, depth)
             with builder.loop(tiles, "tile") as number:
                 first_row = (first_tile + number) * tile.rows
-                height = tile.rows if self.rows % tile.rows == 0 else minimum(tile.rows, self.rows - first_row)
-                height = builder.define("height", height)
+                height = builder.define("height", tile.height_at(first_row, self.rows))
                 sums = (number if self.held_tiles > 1 else 0) * tile.rows * self.sums_stride
                 left, strides = self.left.load(at, first_row, height, start, depth)
                 ahead = self.right.ahead(number, tiles, panels, start, depth)
@@ -82,7 +85,7 @@ class _Matmul:
                     right = self.right.panel(at, first_panel, panel, start)
                     places = left, right, Place(self.sums, sums + panel * tile.columns)
                     sizes = TileSizes(depth, *strides, self.sums_stride, block, *ahead)
-                    multiply_rows(builder, tile, height, self._heights(), places, sizes)
+                    multiply_rows(builder, tile, height, tile.heights(self.rows), places, sizes)
                 with builder.when(same(block, self.depth_blocks - 1)):
                     self._epilogue(at, sums, first_row, height, first_panel * tile.columns, panels)
 
@@ -94,7 +97,7 @@ class _Matmul:
             ceil_div(self.columns, tile.columns),
             ceil_div(self.rows, tile.rows),
         )
-        wanted = wanted_tasks(volume(self.stage.axes) * self.depth // _MULTIPLICATIONS_PER_OPERATION)
+        wanted = wanted_tasks(volume(self.stage.axes) * self.depth // MULTIPLICATIONS_PER_OPERATION)
         fewest_down = ceil_div(tiles, self.held_tiles) if self.held_tiles > 1 else 1
         least_rows = substitute(self.rows, dict.fromkeys(free_variables(self.rows), 1))
         if self.right.is_in_place and nonnegative(least_rows - self.columns):
@@ -121,13 +124,6 @@ class _Matmul:
         with self.builder.loop(height, "row") as row:
             in_row = at.inner(point(product.rows, first_row + row))
             prefetch_run(in_row, touched, product.columns, first_column, self.tile.columns)
-
-    def _heights(self) -> Sequence[int]:
-        """Those that a tile can have."""
-        full = self.tile.rows
-        if isinstance(self.rows, int):
-            return sorted({min(full, self.rows), self.rows % full or full})
-        return range(1, int(min(full, interval(self.rows)[1])) + 1)
 
     def _epilogue(
         self, at: Point, sums: Index, first_row: Index, height: Index, first_column: Index, panels: Index

@@ -18,7 +18,7 @@ from compiler.schedule.accumulator import Accumulator
 from compiler.schedule.analysis import row_axes, work
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.column_reduction import ACCUMULATORS
-from compiler.schedule.cpu.loops import in_parallel, width_for
+from compiler.schedule.cpu.loops import in_parallel, prefetch_run, width_for
 from compiler.schedule.lanes import Lanes
 from compiler.schedule.loops import vectors
 from compiler.schedule.vectoriser import Point
@@ -77,6 +77,11 @@ class _Stencil(ABC):
         """Any that have been laid out ahead."""
         return {}
 
+    def _prefetch(self, at: Point, row: Index) -> None:
+        """A row that is contiguous, since the processor does not follow masked reads. Past one image lies the next."""
+        along = self.columns.position
+        prefetch_run(at.inner({self.rows.position: row}), self.windows.image, [along], 0, along.extent)
+
     def _bands(self, parts: Index) -> Iterator[tuple[Point, Index, Index, Index]]:
         """For each band in `parts` parts: its point of the outer axes, the part, its first row and its height."""
         builder, height = self.builder, self.rows.axis.extent
@@ -101,6 +106,8 @@ class _Stencil(ABC):
             )
         with builder.loop(ceil_div(height, self.abreast), "rows") as group:
             top = group * self.abreast
+            with builder.loop(self.abreast * rows.stride, "ahead") as row:
+                self._prefetch(band, (first + top) * rows.stride + rows.span(height) + row)
             # A row past the end repeats the last one, and its results are not stored.
             starts = {
                 row: builder.define("start", minimum(top * rows.stride + row, last_row) * self.pitch) for row in needed
