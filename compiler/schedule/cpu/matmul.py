@@ -5,7 +5,6 @@ in the L2 cache and sweeps tiles of rows across them, each of which stays in L1.
 as soon as that is complete.
 """
 
-
 from compiler.ir.contraction import Contraction
 from compiler.ir.index import Index, ceil_div, maximum, minimum, nonnegative, round_up
 from compiler.ir.loops import Place

@@ -57,7 +57,11 @@ class _Stencil(ABC):
         self.stage, self.windows, self.builder = stage, windows, builder
         self.rows, self.columns = rows, columns = windows.rows, windows.columns
         self.outer = [axis for axis in stage.axes[:-1] if axis not in (rows.axis, columns.axis)]
-        self.abreast = min(ACCUMULATORS, max(1, estimate(rows.axis.extent)))
+        # Half of the registers may hold sums, where more rows abreast leave fewer of the last group idle.
+        height = max(1, estimate(rows.axis.extent))
+        most = machine.vector_registers // 2 * width_for(stage, machine) // self.width
+        counts = range(min(ACCUMULATORS, height), max(ACCUMULATORS, min(most, 2 * ACCUMULATORS - 1)) + 1)
+        self.abreast = min(counts, key=lambda count: -height % count)
         fitting = machine.l2_bytes // 8 // max(1, estimate(self.pitch) * rows.stride * windows.source.dtype.bytes)
         self.band = minimum(rows.axis.extent, max(1, fitting // self.abreast) * self.abreast)
         self.copy = builder.allocate("image", rows.span(self.band) * self.pitch, windows.source.dtype)
