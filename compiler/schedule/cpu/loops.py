@@ -3,19 +3,21 @@
 from collections.abc import Iterator, Sequence
 
 from compiler.ir.dtypes import DType
-from compiler.ir.index import Axis, Index, ceil_div, maximum, minimum
+from compiler.ir.index import Axis, Index, ceil_div, maximum, minimum, nonnegative
 from compiler.ir.loops import THREADS, Place, Prefetch
 from compiler.ir.node import find, walk
-from compiler.ir.scalar import Buffer, Expr, Load, Lookup, is_costly
+from compiler.ir.scalar import Buffer, Expr, Load, Lookup, at_most, below, is_costly
 from compiler.ir.shapes import point, stride
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
 from compiler.passes.memory import ALIGNMENT
 from compiler.schedule.builder import Builder
+from compiler.schedule.lanes import Lanes
 from compiler.schedule.loops import vectors
 from compiler.schedule.vectoriser import Point
 
 ABREAST = 4
+"""Vectors in flight, to cover the latency of their arithmetic."""
 
 _GRAIN = 1 << 15
 """The work, in simple operations on one element, below which another thread costs more than it saves."""
@@ -57,6 +59,41 @@ def widths_for(values: object, width: int) -> tuple[int, ...]:
     return (ABREAST * width, width) if any(map(is_costly, walk(values))) else (width,)
 
 
+def overlapping_starts(builder: Builder, extent: Index, width: int, first: Index = 0) -> Iterator[Index]:
+    """Runs of `width` that cover `extent` from `first` on. The last steps back to end with it, if there is room."""
+    with builder.loop(ceil_div(extent - first, width), "v") as number:
+        start = first + number * width
+        yield start if extent % width == 0 else builder.define("start", minimum(start, maximum(0, extent - width)))
+
+
+def overlapping_vectors(builder: Builder, extent: Index, *widths: int) -> Iterator[tuple[Index, Lanes]]:
+    """As `vectors`, for work that may be done twice. Masked writes are slow, and only too short an extent needs one."""
+    if extent % widths[-1] == 0:
+        yield from vectors(builder, extent, *widths)
+        return
+    *wider, width = widths
+    done: Index = 0
+    for each in wider:
+        whole = (extent - done) // each * each
+        yield from ((done + start, lanes) for start, lanes in vectors(builder, whole, each))
+        done += whole
+    for is_whole in fills(builder, extent, width):
+        if is_whole:
+            yield from ((start, Lanes(width)) for start in overlapping_starts(builder, extent, width, done))
+        else:
+            yield from vectors(builder, extent % width, width)
+
+
+def fills(builder: Builder, extent: Index, width: int) -> Iterator[bool]:
+    """Whether `extent` has at least `width` elements: each answer that is possible, in a block of its own."""
+    if not nonnegative(width - 1 - extent):
+        with builder.when(at_most(width, extent)):
+            yield True
+    if not nonnegative(extent - width):
+        with builder.when(below(extent, width)):
+            yield False
+
+
 def each_run(
     at: Point, axes: Sequence[Axis], first: Index, count: Index, *widths: int
 ) -> Iterator[tuple[Point, Index]]:
@@ -85,6 +122,12 @@ def prefetch(builder: Builder, buffer: Buffer, start: Index, count: Index) -> No
     line = ALIGNMENT // buffer.dtype.bytes
     with builder.loop(ceil_div(count, line), "line") as number:
         builder.emit(Prefetch(Place(buffer, start + number * line)))
+
+
+def prefetch_lines(builder: Builder, buffer: Buffer, start: Index, count: int) -> None:
+    """As `prefetch` without the loop, for the few lines that go with one step of an inner loop."""
+    for offset in range(0, count, ALIGNMENT // buffer.dtype.bytes):
+        builder.emit(Prefetch(Place(buffer, start + offset)))
 
 
 def prefetch_run(at: Point, value: object, axes: Sequence[Axis], first: Index, count: Index) -> None:

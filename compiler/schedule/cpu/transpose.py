@@ -1,24 +1,41 @@
-"""A stage that reads across the direction in which it writes: squares are turned in registers, not gathered."""
+"""A stage that reads across the direction in which it writes: squares are turned in registers, not gathered.
 
-from collections.abc import Sequence
+A thread takes a tile at a time. It reads along the source into scratch memory that stays in the cache, and from there
+writes along the output, so both are used in runs of several whole lines, whatever their strides.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
+from math import isqrt
+from typing import Self
 
 from compiler.ir.dtypes import DType
-from compiler.ir.index import Axis, Index, Symbol, ceil_div, minimum
-from compiler.ir.loops import Call, Place, Prefetch, Read, Routine, Shuffle
-from compiler.ir.scalar import TRUE, Buffer, Expr
+from compiler.ir.index import Axis, Index, Symbol, ceil_div, minimum, nonnegative
+from compiler.ir.loops import Call, Place, Read, Routine, Shuffle
+from compiler.ir.node import find
+from compiler.ir.scalar import TRUE, Buffer, Expr, Load, Lookup
 from compiler.ir.shapes import point, position, volume
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
+from compiler.passes.memory import ALIGNMENT
 from compiler.schedule.analysis import crossing, work
 from compiler.schedule.builder import Builder
-from compiler.schedule.cpu.loops import in_parallel, width_for
+from compiler.schedule.cpu.loops import (
+    fills,
+    in_parallel,
+    overlapping_starts,
+    overlapping_vectors,
+    prefetch_lines,
+    share,
+    width_for,
+)
 from compiler.schedule.lanes import Lanes
-from compiler.schedule.loops import vectors
 from compiler.schedule.vectoriser import Point
 
-_AHEAD = 48
-"""The elements by which the output is fetched early: a strip writes more rows at once than a processor follows."""
+_SHUFFLED_BYTES = 16
+_RUNS_AHEAD = 16
+"""How many runs early memory is fetched. Each is too short for the processor to follow it by itself."""
 
 
 def transpose(stage: Stage, machine: Machine, builder: Builder) -> str | None:
@@ -27,36 +44,104 @@ def transpose(stage: Stage, machine: Machine, builder: Builder) -> str | None:
     width = width_for(stage, machine)
     if not (found := crossing(stage, width)):
         return "it reads nothing across its output"
-    _emit(stage, builder, *found, width)
+    (source_axis, turned), last = found, stage.axes[-1]
+    outer = [axis for axis in stage.axes if axis not in (source_axis, last)]
+    line = ALIGNMENT // min(part.dtype.bytes for part in turned)
+    side = max(2, isqrt(machine.l1_bytes // 2 // sum(part.dtype.bytes for part in turned)) // line) * line
+    scratch = {part: builder.allocate("tile", side * side, part.dtype) for part in turned}
+    strips, blocks = ceil_div(source_axis.extent, side), ceil_div(last.extent, side)
+    area = minimum(side, source_axis.extent) * minimum(side, last.extent)
+    for unit in in_parallel(builder, volume(outer) * strips * blocks, area * work(stage.values)):
+        at = Point(builder, point(outer, builder.define("plane", unit // blocks // strips)))
+        rows = _Span.cut(builder, source_axis, unit // blocks % strips, side, line)
+        columns = _Span.cut(builder, last, unit % blocks, side, line)
+        tile = _Tile(at, rows, columns, scratch, side, width)
+        tile.fill()
+        tile.drain(stage)
     return None
 
 
-def _emit(stage: Stage, builder: Builder, source_axis: Axis, turned: Sequence[Expr], width: int) -> None:
-    last = stage.axes[-1]
-    outer = [axis for axis in stage.axes if axis not in (source_axis, last)]
-    squares = [builder.allocate("turned", width * width, part.dtype) for part in turned]
-    strips = ceil_div(source_axis.extent, width)
-    for unit in in_parallel(builder, volume(outer) * strips, width * last.extent * work(stage.values)):
-        at = Point(builder, point(outer, builder.define("row", unit // strips)))
-        first = builder.define("strip", unit % strips) * width
-        height = width if source_axis.extent % width == 0 else minimum(width, source_axis.extent - first)
-        height = builder.define("height", height)
-        source_lanes = Lanes.first(height, width)
-        along_source = at.inner({source_axis: first + source_lanes.lane}, source_lanes)
-        for start, lanes in vectors(builder, last.extent, width):
-            for part, square in zip(turned, squares, strict=True):
-                if lanes.mask is TRUE:
-                    columns = [along_source.inner({last: start + each}).value(part) for each in range(width)]
-                    _write_turned(builder, [builder.vector(each, width) for each in columns], Place(square, 0), width)
+@dataclass(frozen=True)
+class _Span:
+    """The positions of an axis that a tile covers."""
+
+    axis: Axis
+    first: Index
+    count: Index
+
+    @classmethod
+    def cut(cls, builder: Builder, axis: Axis, number: Index, side: int, line: int) -> Self:
+        """Spans start on whole lines and are nearly equal, so none is shorter than a line unless the axis is."""
+        if nonnegative(side - axis.extent):
+            return cls(axis, 0, axis.extent)
+        if axis.extent % side == 0:
+            return cls(axis, builder.define("span", number) * side, side)
+        first, lines = share(builder, number, ceil_div(axis.extent, side), ceil_div(axis.extent, line))
+        return cls(axis, first * line, builder.define("count", minimum(lines * line, axis.extent - first * line)))
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """The source runs down its columns and the output along its rows. `scratch` holds each part that is turned."""
+
+    at: Point
+    rows: _Span
+    columns: _Span
+    scratch: Mapping[Expr, Buffer]
+    side: int
+    width: int
+
+    def fill(self) -> None:
+        """Squares overlap at the edges. Only an axis that is shorter than a square needs a mask, or a repeat."""
+        builder, rows, columns, width = self.at.builder, self.rows, self.columns, self.width
+        for is_whole in fills(builder, minimum(rows.axis.extent, columns.axis.extent), width):
+            lanes = Lanes(width) if is_whole else Lanes.first(rows.axis.extent, width)
+            steps = [each if is_whole else minimum(each, columns.axis.extent - 1) for each in range(width)]
+            for column in overlapping_starts(builder, columns.count, width):
+                left = builder.define("left", columns.first + column)
+                for row in overlapping_starts(builder, rows.count, width):
+                    top = builder.define("top", rows.first + row)
+                    down = self.at.inner({rows.axis: top + lanes.lane}, lanes)
+                    for part, buffer in self.scratch.items():
+                        square = [down.inner({columns.axis: left + step}).value(part) for step in steps]
+                        target = Place(buffer, row * self.side + column)
+                        _write_turned(builder, [builder.vector(each, width) for each in square], target, self.side)
+                        if is_whole:
+                            self._prefetch_square(part, top, left + _RUNS_AHEAD)
+
+    def drain(self, stage: Stage) -> None:
+        builder, rows, columns = self.at.builder, self.rows, self.columns
+        with builder.loop(rows.count, "row") as row:
+            for column, lanes in overlapping_vectors(builder, columns.count, 2 * self.width, self.width):
+                offset, top, left = row * self.side + column, rows.first + row, columns.first + column
+                known = {
+                    part: builder.let(Read(Place(each, offset, lanes.width))) for part, each in self.scratch.items()
+                }
+                at = self._point(top, left + lanes.lane).inner({}, lanes, known)
+                if lanes.mask is not TRUE and stage.axes[-2] is rows.axis:
+                    _store_with_room(at, stage, (rows.count - row) * columns.count)
                 else:
-                    transpose_square(along_source, part, [last], start, last.extent - start, Place(square, 0), width)
-            with builder.loop(height, "row") as row:
-                rows = [builder.let(Read(Place(square, row * width, width))) for square in squares]
-                axes = {source_axis: first + row, last: start + lanes.lane}
-                at.inner(axes, lanes, dict(zip(turned, rows, strict=True))).store(stage)
-                ahead = at.inner({source_axis: first + row, last: start}).index(position(stage.axes)) + _AHEAD
+                    at.store(stage)
+                ahead = self._point(top + _RUNS_AHEAD // 2, left).index(position(stage.axes))
                 for output in stage.outputs:
-                    builder.emit(Prefetch(Place(output, ahead)))
+                    prefetch_lines(builder, output, ahead, lanes.width)
+
+    def _prefetch_square(self, part: Expr, top: Index, left: Index) -> None:
+        for load in find(part, Load):
+            if self.columns.axis in load.free and not find(load, Lookup):
+                for each in range(self.width):
+                    prefetch_lines(self.at.builder, load.buffer, self._point(top, left + each).index(load.offset), 1)
+
+    def _point(self, row: Index, column: Index) -> Point:
+        return self.at.inner({self.rows.axis: row, self.columns.axis: column})
+
+
+def _store_with_room(at: Point, stage: Stage, room: Index) -> None:
+    """This thread has yet to write the `room` elements from here on, so lanes that fall on them need no mask."""
+    values, offset = at.values(stage.values), at.index(position(stage.axes))
+    for has_room in fills(at.builder, room, at.lanes.width):
+        for output, value in zip(stage.outputs, values, strict=True):
+            at.builder.write(at.lanes.place(output, offset), value, TRUE if has_room else at.lanes.mask)
 
 
 def transpose_square(
@@ -87,14 +172,33 @@ def transpose_routine(width: int, dtype: DType) -> Routine:
 
 
 def _write_turned(builder: Builder, rows: Sequence[Expr], target: Place, stride: Index) -> None:
-    """Interleaving each row of the upper half with one of the lower half, log2(width) times over, is a transpose."""
+    """Shuffles are cheap within 16 bytes, and of whole such groups. So the groups are turned, and then each within."""
     width = len(rows)
-    half = width // 2
-    low = tuple(lane // 2 + lane % 2 * width for lane in range(width))
-    high = tuple(pick + half for pick in low)
+    group = min(width, _SHUFFLED_BYTES // rows[0].dtype.bytes)
+    rows = list(rows)
+    for first in range(group):
+        rows[first::group] = _interleaved(builder, rows[first::group], group, width)
+    for first in range(0, width, group):
+        rows[first : first + group] = _interleaved(builder, rows[first : first + group], 1, group)
+    for number, row in enumerate(rows):
+        builder.write(Place(target.buffer, target.offset + number * stride, width), row)
+
+
+def _interleaved(builder: Builder, rows: list[Expr], item: int, span: int) -> list[Expr]:
+    """Transposes the square of items of `item` lanes that the rows have in each `span` of their lanes.
+
+    Interleaving each row of the upper half with one of the lower half, log2(rows) times over, does that.
+    """
+    width, half = rows[0].lanes, len(rows) // 2
+    low = tuple(
+        start + number // 2 * item + number % 2 * width + lane
+        for start in range(0, width, span)
+        for number in range(len(rows))
+        for lane in range(item)
+    )
+    high = tuple(pick + span // 2 for pick in low)
     for _ in range(half.bit_length()):
         rows = [
             builder.let(Shuffle(rows[row], rows[row + half], picks)) for row in range(half) for picks in (low, high)
         ]
-    for number, row in enumerate(rows):
-        builder.write(Place(target.buffer, target.offset + number * stride, width), row)
+    return rows
