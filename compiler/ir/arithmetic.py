@@ -2,17 +2,11 @@
 
 from collections.abc import Sequence
 
-from compiler.ir.dtypes import DType
 from compiler.ir.scalar import Expr, Operand, apply, cast, const, equal, is_nan, select, widen
 
 
 def exp(x: Expr) -> Expr:
     return apply("exp", x)
-
-
-def decay(x: Expr) -> Expr:
-    """`exp(x)`, where `x` is never above 0."""
-    return apply("decay" if x.dtype is DType.FLOAT32 else "exp", x)
 
 
 def rsqrt(x: Expr) -> Expr:
