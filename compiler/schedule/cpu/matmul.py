@@ -32,7 +32,7 @@ def matmul(stage: Stage, machine: Machine, builder: Builder) -> str | None:
     if not (product := Contraction.of(stage)):
         return "it is no sum of products"
     found = Convolution.of(product)
-    if found and (product.rows or found.channels) and is_worth_sliding(product, found):
+    if found and (product.rows or found.channels) and is_worth_sliding(product, found, machine):
         Sliding(stage, product, found, machine, builder).emit()
         return None
     if not product.rows:

@@ -13,30 +13,33 @@ from dataclasses import dataclass
 from compiler.ir.contraction import Contraction
 from compiler.ir.dtypes import DType
 from compiler.ir.index import Index, ceil_div, maximum, minimum
-from compiler.ir.loops import THREADS, Place, Shuffle
-from compiler.ir.scalar import TRUE, cast, const, index_value, same
+from compiler.ir.loops import THREADS, Place
+from compiler.ir.scalar import cast, const, index_value, same
 from compiler.ir.shapes import estimate, point, unflatten, volume
 from compiler.ir.stages import Stage
 from compiler.machine import Machine
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.factors import LeftFactor
 from compiler.schedule.cpu.loops import in_parallel, part_count, prefetch_run, share, wanted_tasks, widths_for
+from compiler.schedule.cpu.phases import copy_row
 from compiler.schedule.cpu.tiles import MULTIPLICATIONS_PER_OPERATION, Tile, TileSizes, multiply_rows
-from compiler.schedule.lanes import Lanes, joined
 from compiler.schedule.loops import vectors
 from compiler.schedule.vectoriser import Point
 from compiler.schedule.windows import Convolution
 
-_UNFOLDING_COST = 48
+_UNFOLDING_COST = 10
 """To pack one element of a window, in multiply-adds."""
+_UNALIGNED_COST = 0.04
+"""What each multiply-add loses to reads that cross a cache line."""
 _FEWEST_PIXELS = 512
 """That a plane has room for. In a smaller one, the margins and the last tile would count for too much."""
 
 
-def is_worth_sliding(product: Contraction, found: Convolution) -> bool:
-    """Whether the results that are dropped cost less than unfolding the windows would."""
-    dropped = estimate(volume(product.rows)) * found.columns.margin
-    return dropped <= _UNFOLDING_COST * estimate(found.columns.axis.extent)
+def is_worth_sliding(product: Contraction, found: Convolution, machine: Machine) -> bool:
+    """Each filter pays for the results that are dropped. Unfolding is paid once, with a partial vector in each row."""
+    filters, width = estimate(volume(product.rows)), estimate(found.columns.axis.extent)
+    unfolding = _UNFOLDING_COST * (width + machine.lanes(product.right.dtype))
+    return filters * (found.columns.margin + _UNALIGNED_COST * width) <= unfolding
 
 
 @dataclass(frozen=True)
@@ -153,29 +156,14 @@ class Sliding:
                 in_row, in_later_row = (each.inner({rows.position: row}) for each in (at, later))
                 prefetch_run(in_later_row, found.image, [columns.position], first_column, columns.span(patch.width))
                 plane = channel * self.phases + phase * columns.stride
-                self._fill_line(patch, in_row, plane * patch.plane + line * patch.pitch)
+                # What this writes past a line, the next one overwrites.
+                target = Place(self.planes, plane * patch.plane + line * patch.pitch, tile.width)
+                copy_row(in_row, found, patch.left, patch.width, target, patch.plane)
             # The last tile reads on. Stale memory could hold denormals, which are slow to multiply.
             with builder.loop(self.phases, "phase") as phase:
                 end = (channel * self.phases + phase) * patch.plane + lines * patch.pitch
                 for past in range(0, tile.columns, tile.width):
                     builder.write(Place(self.planes, end + past, tile.width), const(0, tile.dtype))
-
-    def _fill_line(self, patch: _Patch, at: Point, line: Index) -> None:
-        """Deals a row out to the planes of its phases. What this writes past a line, the next one overwrites."""
-        builder, columns, width, step = self.builder, self.columns, self.tile.width, self.columns.stride
-        span = columns.span(patch.width)
-        at.hoist([self.found.image], [columns.position])
-        for start, all_lanes in vectors(builder, span, step * width):
-            # A mask for each register is much cheaper than one for all.
-            parts = []
-            for first in (start + part * width for part in range(step)):
-                lanes = Lanes(width) if all_lanes.mask is TRUE else Lanes.first(span - first, width)
-                along = at.inner({columns.position: patch.left * step + first + lanes.lane}, lanes)
-                parts.append(builder.vector(along.value(self.found.image), width))
-            run = builder.let(joined([parts[part % step] for part in range(1 << (step - 1).bit_length())]))
-            for phase in range(step):
-                picked = Shuffle(run, run, tuple(range(phase, step * width, step))) if step > 1 else run
-                builder.write(Place(self.planes, line + phase * patch.plane + start // step, width), picked)
 
     def _epilogue(self, patch: _Patch, sums: Index, first: Index, height: Index) -> None:
         builder, stage, rows, columns = self.builder, self.stage, self.rows.axis, self.columns.axis

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 
 from compiler.ir.index import Index, ceil_div, minimum, round_up
-from compiler.ir.loops import Place, Read, Shuffle
+from compiler.ir.loops import Place, Read
 from compiler.ir.scalar import Expr, below
 from compiler.ir.shapes import estimate, point, unflatten, volume
 from compiler.ir.stages import Stage
@@ -19,6 +19,7 @@ from compiler.schedule.analysis import row_axes, work
 from compiler.schedule.builder import Builder
 from compiler.schedule.cpu.column_reduction import ACCUMULATORS
 from compiler.schedule.cpu.loops import in_parallel, prefetch_run, width_for
+from compiler.schedule.cpu.phases import copy_row
 from compiler.schedule.lanes import Lanes
 from compiler.schedule.loops import vectors
 from compiler.schedule.vectoriser import Point
@@ -81,10 +82,9 @@ class _Stencil(ABC):
         """Any that have been laid out ahead."""
         return {}
 
-    def _prefetch(self, at: Point, row: Index) -> None:
-        """A row that is contiguous, since the processor does not follow masked reads. Past one image lies the next."""
-        along = self.columns.position
-        prefetch_run(at.inner({self.rows.position: row}), self.windows.image, [along], 0, along.extent)
+    @abstractmethod
+    def _prefetch(self, at: Point, first: Index, count: int) -> None:
+        """Rows of the image that the next band will copy. Past one image lies the next."""
 
     def _bands(self, parts: Index) -> Iterator[tuple[Point, Index, Index, Index]]:
         """For each band in `parts` parts: its point of the outer axes, the part, its first row and its height."""
@@ -110,8 +110,7 @@ class _Stencil(ABC):
             )
         with builder.loop(ceil_div(height, self.abreast), "rows") as group:
             top = group * self.abreast
-            with builder.loop(self.abreast * rows.stride, "ahead") as row:
-                self._prefetch(band, (first + top) * rows.stride + rows.span(height) + row)
+            self._prefetch(band, (first + top) * rows.stride + rows.span(height), self.abreast * rows.stride)
             # A row past the end repeats the last one, and its results are not stored.
             starts = {
                 row: builder.define("start", minimum(top * rows.stride + row, last_row) * self.pitch) for row in needed
@@ -184,17 +183,16 @@ class _AlongRows(_Stencil):
             yield at.inner({self.columns.axis: column + lanes.lane}, lanes), column
 
     def _fill(self, at: Point, first: Index, height: Index) -> None:
-        builder, rows, columns, image = self.builder, self.rows, self.columns, self.windows.image
-        step = columns.stride
-        with builder.loop(rows.span(height), "row") as row:
-            (in_row := at.inner({rows.position: first * rows.stride + row})).hoist([image], [columns.position])
-            for start, lanes in vectors(builder, columns.position.extent, step * self.width):
-                along = in_row.inner({columns.position: start + lanes.lane}, lanes)
-                value = builder.vector(along.value(image), lanes.width)
-                for phase in range(step):
-                    place = Place(self.copy, row * self.pitch + phase * self.phase + start // step, self.width)
-                    picks = tuple(range(phase, lanes.width, step))
-                    builder.write(place, Shuffle(value, value, picks) if step > 1 else value)
+        with self.builder.loop(self.rows.span(height), "row") as row:
+            in_row = at.inner({self.rows.position: first * self.rows.stride + row})
+            target = Place(self.copy, row * self.pitch, self.width)
+            copy_row(in_row, self.windows, 0, self.columns.axis.extent, target, self.phase)
+
+    def _prefetch(self, at: Point, first: Index, count: int) -> None:
+        """The processor does not follow masked reads."""
+        along = self.columns.position
+        with self.builder.loop(count, "ahead") as row:
+            prefetch_run(at.inner({self.rows.position: first + row}), self.windows.image, [along], 0, along.extent)
 
     def _offset(self, column: Index, tap: int) -> Index:
         shift, phase = divmod(tap * self.columns.dilation, self.columns.stride)
@@ -241,6 +239,9 @@ class _AlongChannels(_Stencil):
             return {}
         place = Place(self.weights, (row_tap * self.columns.tap.extent + tap) * self.width, self.width)
         return {weight: self.builder.let(Read(place))}
+
+    def _prefetch(self, at: Point, first: Index, count: int) -> None:
+        """None: the next unit reads other channels of the same pixels."""
 
     def _offset(self, column: Index, tap: int) -> Index:
         return (column * self.columns.stride + tap * self.columns.dilation) * self.width
