@@ -19,6 +19,7 @@ Location = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
 LabelKey = Annotated[str, StringConstraints(min_length=1, max_length=64, pattern=r"^[^=]+$")]
 ShortText = Annotated[str, StringConstraints(max_length=256)]
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Failure = Literal["module", "limit", "crash", "storage"]
 
 
 def digest_of(data: BytesLike | Iterable[BytesLike]) -> str:
@@ -103,6 +104,14 @@ class Job(BaseModel):
     stages: list[StageTiming] = Field(description="The stages of the build that have ended, in order.")
     diagnostics: list[Diagnostic] = Field(description="The errors of a failed job, or the warnings of one that is not.")
     artifact: BlobInfo | None
+    failure: Failure | None = Field(
+        default=None,
+        description="Why it failed: a fault in the `module`, mesh or target; a `limit` of the worker or the store; "
+        "a `crash` of the compiler or its workers; or the loss of the module from `storage`.",
+    )
+    attempts: int = Field(default=0, description="How often a worker has started the build.")
+    worker: str | None = Field(default=None, description="The one that started it last.")
+    retry_of: str | None = Field(default=None, description="The job whose request this one repeats.")
 
     @property
     def ended(self) -> bool:
@@ -124,7 +133,18 @@ class WorkerInfo(BaseModel):
     name: str = Field(description="host#pid")
     last_seen: datetime
     targets: list[str] = []
+    job: str | None = Field(default=None, description="The id of the job that it is compiling.")
 
 
 class WorkerList(BaseModel):
     workers: list[WorkerInfo]
+
+
+class Stats(BaseModel):
+    queued: int = Field(description="Builds that wait for a worker.")
+    running: int = Field(description="Builds that a worker has.")
+    jobs: int = Field(description="Jobs that have not expired.")
+    submitted: int = Field(description="Jobs ever accepted.")
+    cache_hits: int = Field(description="Those of them that were cache hits.")
+    cache_bytes: int = Field(description="Of artifacts, uploads and IR.")
+    cache_budget: int | None

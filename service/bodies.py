@@ -72,12 +72,6 @@ async def job_request(request: Request, settings: ServiceSettings) -> AsyncItera
         raise HTTPException(415, f"send application/json or multipart/form-data, not {media_type or 'an untyped body'}")
 
 
-async def contents(file: BinaryIO) -> AsyncIterator[bytes]:
-    file.seek(0)
-    while piece := file.read(_PIECE_BYTES):
-        yield piece
-
-
 @contextmanager
 def _validating() -> Iterator[None]:
     try:

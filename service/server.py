@@ -15,6 +15,7 @@ from service.app import create_app
 from service.listener import url_of
 from service.settings import ServiceSettings
 from service.supervisor import Supervised
+from store.chores import repeating
 from store.connection import Store, open_store
 from store.local_redis import LocalRedis
 from store.tether import start_tethered
@@ -22,6 +23,7 @@ from store.tether import start_tethered
 logger = logging.getLogger(__name__)
 
 _REDIS_GRACE_SECONDS = 30
+_CHORE_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,12 @@ async def run_service(
         if isinstance(redis, LocalRedis):
             await stack.enter_async_context(Supervised("Redis", redis.start, _REDIS_GRACE_SECONDS))
             logger.info("%s keeps the data in %s", redis.program, redis.directory)
+            await stack.enter_async_context(repeating(redis.sync, _CHORE_SECONDS))
             redis = redis.url
         store = await stack.enter_async_context(open_store(redis))
         await store.offers.expect(workers.expected_targets)
+        upkeep = partial(store.upkeep.run, int(settings.cache_size), settings.keep_seconds)
+        await stack.enter_async_context(repeating(upkeep, _CHORE_SECONDS))
         await stack.enter_async_context(_running(workers, redis, hurry))
         await _serve_api(listener, store, settings, stop)
 

@@ -1,37 +1,67 @@
-"""Modules and artifacts, stored by digest.
+"""Modules and artifacts, stored by digest, under the byte budget.
 
 A blob is one hash of chunks: no command moves more than a chunk, so a large blob never stalls Redis, and one key
-appears or goes as a whole, so no reader sees a part of one.
+appears or goes as a whole, so no reader sees a part of one. Each chunk has a checksum, so no reader sees damage either.
 """
 
+import asyncio
 import hashlib
 import uuid
+import zlib
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
+from typing import IO, NoReturn
 
+from redis import RedisError, ResponseError
 from redis.asyncio import Redis
 
 from api_schemas.jobs import BlobInfo
 from store import keys
-from store.errors import DamagedBlob, MissingBlob
+from store.errors import DamagedBlob, MissingBlob, OverBudget, StoreFull
 from store.scripts import script
 
 CHUNK_BYTES = 1 << 20  # part of the stored format
-_ABANDONED_UPLOAD_SECONDS = 3600
+_HOLD_SECONDS = 30
+
+_RESERVE = f"""
+local upload, size = KEYS[1], tonumber(ARGV[1])
+if size > budget() then return redis.call('HGET', LEDGER, 'budget') end
+hold(upload, 'writer', now() + {_HOLD_SECONDS * 1000})
+return grow(upload, size) and 1 or 0
+"""
 
 _COMMIT = """
 local upload, blob, size, chunks = KEYS[1], KEYS[2], ARGV[1], tonumber(ARGV[2])
-if redis.call('HLEN', upload) ~= chunks then return 0 end
+if redis.call('HLEN', upload) ~= 2 * chunks then return redis.call('EXISTS', blob) end
+forget(blob)
 redis.call('HSET', upload, 'size', size)
 redis.call('RENAME', upload, blob)
-redis.call('PERSIST', blob)
+release(upload, 'writer')
+forget(upload)
+set_size(blob, size)
 return 1
 """
+
+_FIND = """
+local size = redis.pcall('HGET', KEYS[1], 'size')
+if type(size) == 'string' and string.match(size, '^%d+$') then
+    touch(KEYS[1])
+    return size
+end
+forget(KEYS[1])
+"""
+
+_DISCARD = "release(KEYS[1], 'writer'); forget(KEYS[1]); if ARGV[1] then tally(ARGV[1]) end"
+_HOLD = f"hold(KEYS[1], ARGV[1], now() + {_HOLD_SECONDS * 1000})"
+_RELEASE = "release(KEYS[1], ARGV[1])"
 
 
 class Blobs:
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
-        self._commit = script(redis, _COMMIT)
+        self._reserve, self._commit, self._find, self._discard, self._hold, self._release = (
+            script(redis, body) for body in (_RESERVE, _COMMIT, _FIND, _DISCARD, _HOLD, _RELEASE)
+        )
 
     async def put(self, data: bytes) -> BlobInfo:
         async def pieces() -> AsyncIterator[bytes]:
@@ -40,50 +70,66 @@ class Blobs:
 
         return await self.put_stream(pieces())
 
-    async def put_stream(self, pieces: AsyncIterable[bytes], expected: str | None = None) -> BlobInfo:
-        """Store the pieces as one blob, or store nothing. Raises DamagedBlob if the digest is not `expected`."""
+    async def put_stream(
+        self, pieces: AsyncIterable[bytes], expected: str | None = None, *, size: int = 0, insist: bool = False
+    ) -> BlobInfo:
+        """Store the pieces as one blob, or store nothing. A `size` that is known spares evicting for one too large.
+
+        Raises DamagedBlob if the digest is not `expected`; OverBudget; and StoreFull, unless told to `insist`.
+        """
+        if size > CHUNK_BYTES and size > (budget := int(await self._redis.hget(keys.LEDGER, "budget") or size)):
+            raise OverBudget(budget)
         upload = keys.upload(uuid.uuid4().hex)
-        hasher, size, count = hashlib.sha256(), 0, 0
+        hasher, written, count = hashlib.sha256(), 0, 0
         try:
             async for chunk in _chunks(pieces):
-                async with self._redis.pipeline() as writes:
-                    writes.hset(upload, str(count), chunk)
-                    writes.expire(upload, _ABANDONED_UPLOAD_SECONDS)
-                    await writes.execute()
+                written += len(chunk)
+                if isinstance(has_room := await self._reserve([upload], [written]), bytes):
+                    raise OverBudget(int(has_room))
+                if not (has_room or insist):
+                    raise StoreFull
+                await self._redis.hset(upload, mapping={str(count): chunk, f"crc{count}": _checksum(chunk, count)})
                 hasher.update(chunk)
-                size, count = size + len(chunk), count + 1
+                count += 1
             digest = "sha256:" + hasher.hexdigest()
             if expected not in (None, digest):
-                raise DamagedBlob(f"the digest of the {size} bytes sent is {digest}, not {expected}")
-            if not await self._commit([upload, keys.blob(digest)], [size, count]):
+                raise DamagedBlob(f"the digest of the {written} bytes sent is {digest}, not {expected}")
+            if not await self._commit([upload, keys.blob(digest)], [written, count]):
                 raise DamagedBlob("the first part of the upload expired before the last came")
-        except Exception:
-            await self._redis.unlink(upload)
+        except BaseException:
+            with suppress(RedisError):  # it is then evicted in its turn
+                await self._discard([upload])
             raise
-        return BlobInfo(digest=digest, size=size)
+        return BlobInfo(digest=digest, size=written)
 
     async def size(self, digest: str) -> int | None:
-        size = await self._redis.hget(keys.blob(digest), "size")
+        """Asking counts as a use."""
+        size = await self._find([keys.blob(digest)])
         return None if size is None else int(size)
 
     async def stream(self, digest: str, start: int, stop: int) -> AsyncGenerator[bytes]:
-        """Bytes `start` up to `stop`, a chunk at a time."""
-        for index in range(start // CHUNK_BYTES, -(-stop // CHUNK_BYTES)):
-            chunk = await self._redis.hget(keys.blob(digest), str(index))
-            if not isinstance(chunk, bytes):
-                raise MissingBlob(digest)
-            offset = index * CHUNK_BYTES
-            yield chunk[max(0, start - offset) : stop - offset]
+        """Bytes `start` up to `stop`, a chunk at a time. The blob is not evicted meanwhile.
+
+        Raises MissingBlob; or DamagedBlob, in place of a chunk that is damaged, and deletes the blob.
+        """
+        numbers = range(start // CHUNK_BYTES, -(-stop // CHUNK_BYTES))
+        async with self._holding(digest) if len(numbers) > 1 else nullcontext():
+            for number in numbers:
+                offset, chunk = number * CHUNK_BYTES, await self._chunk(digest, number)
+                if len(chunk) < min(CHUNK_BYTES, stop - offset):
+                    await self._condemn(digest)
+                yield chunk[max(0, start - offset) : stop - offset]
 
     async def read(self, digest: str, size: int) -> AsyncGenerator[bytes]:
-        """The whole blob, a chunk at a time. If it does not have its digest, DamagedBlob follows the last."""
+        """The whole blob, likewise. The last chunk comes only if all of them together have the digest."""
         hasher, count = hashlib.sha256(), 0
-        async for chunk in self.stream(digest, 0, size):
-            hasher.update(chunk)
-            count += len(chunk)
-            yield chunk
-        if (f"sha256:{hasher.hexdigest()}", count) != (digest, size):
-            raise DamagedBlob(f"the stored bytes of {digest} have another digest")
+        async with aclosing(self.stream(digest, 0, size)) as chunks:
+            async for chunk in chunks:
+                hasher.update(chunk)
+                count += len(chunk)
+                if count == size and f"sha256:{hasher.hexdigest()}" != digest:
+                    await self._condemn(digest)
+                yield chunk
 
     async def get(self, digest: str) -> bytes:
         if (size := await self.size(digest)) is None:
@@ -91,7 +137,57 @@ class Blobs:
         return b"".join([chunk async for chunk in self.read(digest, size)])
 
     async def delete(self, digest: str) -> None:
-        await self._redis.unlink(keys.blob(digest))
+        await self._discard([keys.blob(digest)])
+
+    async def _chunk(self, digest: str, number: int) -> bytes:
+        try:
+            chunk, checksum, size = await self._redis.hmget(keys.blob(digest), str(number), f"crc{number}", "size")
+        except ResponseError as error:
+            if "WRONGTYPE" not in str(error):
+                raise
+            await self._condemn(digest)
+        if size is None:
+            raise MissingBlob(digest)
+        if not isinstance(chunk, bytes) or checksum not in (None, _checksum(chunk, number)):  # format 1 had none
+            await self._condemn(digest)
+        return chunk
+
+    async def _condemn(self, digest: str) -> NoReturn:
+        await self._discard([keys.blob(digest)], ["damaged_blobs"])
+        raise DamagedBlob(f"the stored bytes of {digest} were damaged")
+
+    @asynccontextmanager
+    async def _holding(self, digest: str) -> AsyncIterator[None]:
+        arguments = [keys.blob(digest)], [uuid.uuid4().hex]
+
+        async def renew() -> None:
+            while True:
+                await asyncio.sleep(_HOLD_SECONDS / 3)
+                with suppress(RedisError):
+                    await self._hold(*arguments)
+
+        async def release() -> None:
+            with suppress(RedisError):  # the hold then lapses
+                await self._release(*arguments)
+
+        await self._hold(*arguments)
+        renewing = asyncio.create_task(renew())
+        try:
+            yield
+        finally:
+            renewing.cancel()
+            await asyncio.shield(release())
+
+
+async def file_pieces(file: IO[bytes]) -> AsyncIterator[bytes]:
+    file.seek(0)
+    while piece := file.read(CHUNK_BYTES):
+        yield piece
+
+
+def _checksum(chunk: bytes, number: int) -> bytes:
+    """It depends on the chunk's place too."""
+    return b"%08x" % zlib.crc32(chunk, number)
 
 
 async def _chunks(pieces: AsyncIterable[bytes]) -> AsyncIterator[bytes]:

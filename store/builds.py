@@ -8,54 +8,80 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 from redis.asyncio import Redis
 
 from api_schemas.diagnostics import Diagnostic
-from api_schemas.jobs import BlobInfo, BuildSpec, StageTiming
+from api_schemas.jobs import BlobInfo, BuildSpec, Failure, StageTiming
 from store import keys
-from store.offers import OFFER_EVERY_SECONDS
 from store.scripts import script
 
 _STAGES = TypeAdapter(Sequence[StageTiming])
 _DIAGNOSTICS = TypeAdapter(Sequence[Diagnostic])
+_MOST_JOBS_NAMED = 10
 
-_START = """
-local id, worker, lane, lease = unpack(ARGV)
-local state, owner, owners_lane = unpack(redis.call('HMGET', BUILD .. id, 'state', 'worker', 'lane'))
-if not is_open(state) then
+_IS_CURRENT = """
+local function is_current(id, attempt)
+    local state, attempts = unpack(redis.call('HMGET', BUILD .. id, 'state', 'attempts'))
+    return state == 'running' and attempts == attempt
+end
+"""
+
+_SILENCE = "local heard = redis.call('ZSCORE', RUNNING_BUILDS, ARGV[1]); return heard and now() - heard"
+
+_START = f"""
+local id, worker, patience = unpack(ARGV)
+if not is_open(redis.call('HGET', BUILD .. id, 'state')) then
     redis.call('ZREM', OPEN_BUILDS, id)
     return false
 end
-if owners_lane and owners_lane ~= lane then
-    local last_heard = redis.call('ZSCORE', WORKERS, owners_lane .. ' ' .. owner) or 0
-    if now() - last_heard <= tonumber(lease) then return false end
-end
-redis.call('HSET', BUILD .. id, 'state', 'running', 'worker', worker, 'lane', lane, 'started_at', now(), 'stages', '[]')
-redis.call('UNLINK', DUMPS .. id)
-redis.call('PUBLISH', CHANGES, id)
-return {redis.call('HINCRBY', BUILD .. id, 'attempts', 1), unpack(redis.call('HMGET', BUILD .. id, 'spec', 'compiler'))}
+if now() - (redis.call('ZSCORE', RUNNING_BUILDS, id) or 0) < tonumber(patience) then return false end
+redis.call('HSET', BUILD .. id, 'worker', worker, 'started_at', now(), 'stages', '[]')
+redis.call('ZADD', RUNNING_BUILDS, now(), id)
+forget(DUMPS .. id)
+set_state(id, 'running')
+return {{
+    redis.call('HINCRBY', BUILD .. id, 'attempts', 1),
+    now() - (redis.call('ZSCORE', OPEN_BUILDS, id) or now()),
+    redis.call('SRANDMEMBER', WAITERS .. id, {_MOST_JOBS_NAMED}),
+    unpack(redis.call('HMGET', BUILD .. id, 'spec', 'compiler')),
+}}
 """
+
+_RENEW = """
+if not is_current(unpack(ARGV)) then return 0 end
+redis.call('ZADD', RUNNING_BUILDS, now(), ARGV[1])
+return 1
+"""
+
+_HAND_BACK = "if is_current(unpack(ARGV)) then set_state(ARGV[1], 'queued') end"
 
 _PROGRESS = """
 local id, attempt, stages, stage, dump = unpack(ARGV)
-local build = redis.call('HMGET', BUILD .. id, 'state', 'attempts')
-if build[1] ~= 'running' or build[2] ~= attempt then return end
+if not is_current(id, attempt) then return end
 redis.call('HSET', BUILD .. id, 'stages', stages)
-redis.call('HSET', DUMPS .. id, stage, dump)
+local size = (redis.call('HGET', SIZES, DUMPS .. id) or 0) + #dump
+if size <= budget() and grow(DUMPS .. id, size) then
+    redis.call('HSET', DUMPS .. id, stage, dump)
+else
+    forget(DUMPS .. id)
+end
 redis.call('PUBLISH', CHANGES, id)
 """
 
 _FINISH = """
-local id, compiler, diagnostics, artifact, size = unpack(ARGV)
-local build = redis.call('HMGET', BUILD .. id, 'state', 'compiler', 'cache_key')
-if not is_open(build[1]) then return end
-local state = artifact and 'succeeded' or 'failed'
-redis.call('HSET', BUILD .. id, 'state', state, 'diagnostics', diagnostics, 'finished_at', now())
-if artifact then redis.call('HSET', BUILD .. id, 'artifact', artifact, 'artifact_size', size) end
-if not artifact or compiler ~= build[2] then redis.call('DEL', CACHE .. build[3]) end
-redis.call('ZREM', OPEN_BUILDS, id)
-redis.call('PUBLISH', CHANGES, id)
+local id, compiler, diagnostics, failure, artifact, size = unpack(ARGV)
+local state, wanted_compiler = unpack(redis.call('HMGET', BUILD .. id, 'state', 'compiler'))
+if not is_open(state) then return end
+end_build(id, artifact and 'succeeded' or 'failed')
+redis.call('HSET', BUILD .. id, 'diagnostics', diagnostics)
+if artifact then
+    redis.call('HSET', BUILD .. id, 'artifact', artifact, 'artifact_size', size)
+    touch(BLOB .. artifact)
+else
+    redis.call('HSET', BUILD .. id, 'failure', failure)
+end
+if compiler ~= wanted_compiler then uncache(id) end
 """
 
 _OLDEST_OPEN = """
@@ -69,34 +95,64 @@ end
 return found
 """
 
+_CURRENT_JOBS = """
+local found = {}
+for _, id in ipairs(redis.call('ZRANGE', RUNNING_BUILDS, 0, -1)) do
+    local worker = redis.call('HGET', BUILD .. id, 'worker')
+    local jobs = redis.call('SORT', WAITERS .. id, 'ALPHA', 'LIMIT', 0, 1)
+    if worker and jobs[1] then table.insert(found, {worker, jobs[1]}) end
+end
+return found
+"""
+
 
 @dataclass(frozen=True)
 class Attempt:
     build: str
     number: int
-    spec: BuildSpec
+    spec: BuildSpec | None
+    """None if its record is damaged."""
     compiler: str
     """The fingerprint of the compiler that the API had when it accepted the build."""
+    waited_seconds: float
+    jobs: tuple[str, ...]
+    """The ids of the jobs that wait for it, or of some if they are many."""
 
 
 class Builds:
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
+        self._silence = script(redis, _SILENCE)
         self._start = script(redis, _START)
-        self._progress = script(redis, _PROGRESS)
+        self._renew = script(redis, _IS_CURRENT + _RENEW)
+        self._hand_back = script(redis, _IS_CURRENT + _HAND_BACK)
+        self._progress = script(redis, _IS_CURRENT + _PROGRESS)
         self._finish = script(redis, _FINISH)
         self._oldest_open = script(redis, _OLDEST_OPEN)
+        self._current_jobs = script(redis, _CURRENT_JOBS)
 
-    async def start(self, build_id: str, worker: str, lane: str = "cpu", lease_seconds: float = 0) -> Attempt | None:
-        """Begin the next attempt at a build; None if it has ended, or a worker of another lane has it and is alive.
+    async def silence(self, build_id: str) -> float:
+        """The seconds since a running build's attempt was last renewed; 0 for any other build."""
+        return int(await self._silence(args=[build_id]) or 0) / 1000
 
-        Within a lane, the queue itself sees to it that only a lost build is delivered again.
-        """
-        lease = round(1000 * (lease_seconds + OFFER_EVERY_SECONDS))
-        if not (reply := await self._start(args=[build_id, worker, lane, lease])):
+    async def start(self, build_id: str, worker: str, patience_seconds: float = 0) -> Attempt | None:
+        """Begin the next attempt at a build; None if it has ended, or its attempt was renewed within that time."""
+        if not (reply := await self._start(args=[build_id, worker, round(1000 * patience_seconds)])):
             return None
-        number, spec, compiler = reply
-        return Attempt(build_id, number, BuildSpec.model_validate_json(spec), compiler.decode())
+        number, waited, jobs, spec_text, compiler = reply
+        try:
+            spec = BuildSpec.model_validate_json(spec_text or b"")
+        except ValidationError:
+            spec = None
+        return Attempt(build_id, number, spec, compiler.decode(), waited / 1000, tuple(job.decode() for job in jobs))
+
+    async def renew(self, attempt: Attempt) -> bool:
+        """Show that the attempt goes on. False if it should not: the build is cancelled, or another worker has it."""
+        return bool(await self._renew(args=[attempt.build, attempt.number]))
+
+    async def hand_back(self, attempt: Attempt) -> None:
+        """Let the next attempt start at once."""
+        await self._hand_back(args=[attempt.build, attempt.number])
 
     async def progress(self, attempt: Attempt, stages: Sequence[StageTiming], dump: str) -> None:
         """Note the stages that have ended, and the IR after the last of them."""
@@ -104,19 +160,32 @@ class Builds:
         await self._progress(args=[attempt.build, attempt.number, _STAGES.dump_json(stages), stages[-1].name, packed])
 
     async def finish(
-        self, attempt: Attempt, compiler: str, artifact: BlobInfo | None, diagnostics: Sequence[Diagnostic]
+        self,
+        attempt: Attempt,
+        compiler: str,
+        artifact: BlobInfo | None,
+        diagnostics: Sequence[Diagnostic],
+        failure: Failure = "module",
     ) -> None:
         """End the build: it succeeded if there is an artifact, which must be stored already.
 
         Neither a failure nor the work of another compiler than the one asked for stays in the cache.
         """
         stored: list[str | int] = [artifact.digest, artifact.size] if artifact else []
-        await self._finish(args=[attempt.build, compiler, _DIAGNOSTICS.dump_json(diagnostics), *stored])
+        await self._finish(args=[attempt.build, compiler, _DIAGNOSTICS.dump_json(diagnostics), failure, *stored])
 
     async def dump(self, build_id: str, stage: str) -> str | None:
+        """None if it is not stored, or not whole."""
         packed = await self._redis.hget(keys.dumps(build_id), stage)
-        return zlib.decompress(packed).decode() if isinstance(packed, bytes) else None
+        try:
+            return zlib.decompress(packed).decode() if isinstance(packed, bytes) else None
+        except zlib.error:
+            return None
 
     async def oldest_open(self, count: int, targets: Sequence[str]) -> list[str]:
         """Of the builds for these targets. The search past the others is bounded."""
         return [build_id.decode() for build_id in await self._oldest_open(args=[count, *targets])]
+
+    async def current_jobs(self) -> dict[str, str]:
+        """For each worker that is compiling, a job that waits for it."""
+        return {worker.decode(): job.decode() for worker, job in await self._current_jobs()}

@@ -1,22 +1,26 @@
 """Opening the store."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from urllib.parse import urlsplit
 
 from redis import RedisError
 from redis.asyncio import BlockingConnectionPool, Redis
 
-from api_schemas.jobs import BuildSpec, Job, WorkerInfo
-from store import keys
+from api_schemas.jobs import Job, WorkerInfo
 from store.blobs import Blobs
 from store.builds import Builds
 from store.changes import Changes
 from store.errors import StoreError, StoreUnreachable
-from store.jobs import Jobs
+from store.formats import ensure_format
+from store.jobs import Admission, Jobs, Submission
 from store.offers import LANES, Offers
 from store.queue import Queue, open_queue
+from store.tallies import Tallies
+from store.upkeep import Upkeep
 
+_SILENT_SECONDS = 5
+"""A Redis that takes longer to answer counts as away."""
 _REQUEUED_AT_ONCE = 100
 
 
@@ -29,20 +33,15 @@ class Store:
         self.blobs = Blobs(redis)
         self.builds = Builds(redis)
         self.jobs = Jobs(redis, self.changes)
+        self.tallies = Tallies(redis)
+        self.upkeep = Upkeep(redis)
 
-    async def submit(
-        self,
-        spec: BuildSpec,
-        compiler: str,
-        name: str | None,
-        labels: Mapping[str, str],
-        offer_seconds: float | None = None,
-    ) -> Job:
-        """Record a job, and queue its build if that is still to do."""
-        job = await self.jobs.record(spec, compiler, name, labels, offer_seconds)
+    async def submit(self, submission: Submission, admission: Admission, doubted: Collection[str] = ()) -> Job:
+        """Record a job, as `Jobs.record` does, and queue its build if that is still to do."""
+        job = await self.jobs.record(submission, admission, doubted)
         if job.state == "queued":
             with suppress(RedisError):  # the job is accepted all the same: see `requeue_stranded`
-                for lane in await self.offers.lanes_for(spec.target):
+                for lane in await self.offers.lanes_for(job.target):
                     await self.queues[lane].add(job.build)
         return job
 
@@ -57,6 +56,9 @@ class Store:
     async def workers(self) -> list[WorkerInfo]:
         """Those that have sent a heartbeat in the last few seconds."""
         alive = [worker for queue in self.queues.values() for worker in await queue.workers()]
+        jobs = await self.builds.current_jobs()
+        for worker in alive:
+            worker.job = jobs.get(worker.name)
         return sorted(alive, key=lambda worker: worker.name)
 
 
@@ -64,7 +66,13 @@ class Store:
 async def open_store(url: str) -> AsyncIterator[Store]:
     """Raises StoreError if Redis does not answer, or holds data of a format that this version cannot read."""
     try:
-        pool = BlockingConnectionPool.from_url(url, max_connections=64)
+        pool = BlockingConnectionPool.from_url(
+            url,
+            max_connections=64,
+            timeout=_SILENT_SECONDS,
+            socket_timeout=_SILENT_SECONDS,
+            socket_connect_timeout=_SILENT_SECONDS,
+        )
     except ValueError:
         # Not the library's message, which may quote a part of the password.
         raise StoreError(
@@ -72,7 +80,7 @@ async def open_store(url: str) -> AsyncIterator[Store]:
         ) from None
     async with Redis.from_pool(pool) as redis:
         try:
-            await _check_format(redis)
+            await ensure_format(redis)
         except RedisError as error:
             raise StoreUnreachable(f"cannot use the Redis at {without_secrets(url)}: {error}") from error
         async with AsyncExitStack() as stack:
@@ -86,12 +94,3 @@ async def open_store(url: str) -> AsyncIterator[Store]:
 def without_secrets(url: str) -> str:
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-
-
-async def _check_format(redis: Redis) -> None:
-    await redis.set(keys.FORMAT, keys.FORMAT_VERSION, nx=True)
-    if (found := int(await redis.get(keys.FORMAT) or 0)) != keys.FORMAT_VERSION:
-        raise StoreError(
-            f"Redis holds Shardforge data of format {found}, and this version reads format {keys.FORMAT_VERSION}; "
-            "upgrade Shardforge, or use another Redis or data directory"
-        )

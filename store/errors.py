@@ -17,5 +17,17 @@ class NotOffered(LookupError):
     """No worker has offered the target lately."""
 
 
+class QueueFull(Exception):
+    """As many builds are open as may be."""
+
+
+class OverBudget(Exception):
+    """A blob is larger than the whole byte budget, which is the argument."""
+
+
+class StoreFull(Exception):
+    """What is in use leaves a blob no room under the byte budget."""
+
+
 class DamagedBlob(ValueError):
     """Bytes do not have the digest that they go by."""

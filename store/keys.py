@@ -1,19 +1,25 @@
-"""The layout of the data in Redis. docs/service.md lists each key's fields.
+"""The layout of the data in Redis. docs/storage.md lists each key's fields.
 
 Stored data outlives the code that wrote it. A new key or an optional field may be added freely; any other change
 needs a new FORMAT_VERSION, and code that still reads the old one.
 """
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 FORMAT = "shardforge:format"
 JOBS = "shardforge:jobs"
 JOB_SEQUENCE = "shardforge:job-sequence"
+ENDED_JOBS = "shardforge:ended-jobs"
 OPEN_BUILDS = "shardforge:open-builds"
+RUNNING_BUILDS = "shardforge:running-builds"
 CHANGES = "shardforge:changes"
 QUEUE = "shardforge:queue"
 OFFERS = "shardforge:offers"
 WORKERS = "shardforge:workers"
+LEDGER = "shardforge:ledger"
+LAST_USES = "shardforge:last-uses"
+SIZES = "shardforge:sizes"
+TALLIES = "shardforge:tallies"
 
 
 def queue(lane: str) -> str:
@@ -22,6 +28,22 @@ def queue(lane: str) -> str:
 
 def job(job_id: str) -> str:
     return f"shardforge:job:{job_id}"
+
+
+def jobs_in(state: str) -> str:
+    return f"{JOBS}:state:{state}"
+
+
+def jobs_named(name: str) -> str:
+    return f"{JOBS}:name:{name}"
+
+
+def jobs_labelled(pair: str) -> str:
+    return f"{JOBS}:label:{pair}"
+
+
+def waiters(build_id: str) -> str:
+    return f"shardforge:waiters:{build_id}"
 
 
 def build(build_id: str) -> str:
@@ -42,3 +64,7 @@ def blob(digest: str) -> str:
 
 def upload(upload_id: str) -> str:
     return f"shardforge:upload:{upload_id}"
+
+
+def holders(key: str) -> str:
+    return f"shardforge:holders:{key}"

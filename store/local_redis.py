@@ -11,7 +11,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -34,6 +34,9 @@ logfile redis.log
 loglevel warning
 save ""
 appendonly yes
+# With `everysec`, Redis answers before it writes while a sync is under way, and `kill -9` then loses accepted jobs.
+# So it writes at once, and Shardforge syncs the log.
+appendfsync no
 # Plain commands, which Redis and Valkey both read; their snapshot formats differ.
 aof-use-rdb-preamble no
 maxmemory-policy noeviction
@@ -70,6 +73,16 @@ class LocalRedis:
                 await asyncio.sleep(0.02)
         last_lines = log.read_bytes()[logged_before:].decode(errors="replace").splitlines()[-3:]
         raise StoreError("\n  ".join([f"{self.program} did not start; {log} ends with:", *last_lines]))
+
+    async def sync(self) -> None:
+        """Bring what Redis has written to the disk."""
+
+        def sync_logs() -> None:
+            for path in self.directory.glob("appendonlydir/*.incr.aof"):
+                with suppress(OSError), path.open("rb") as log:  # Redis may have just replaced it
+                    os.fdatasync(log.fileno())
+
+        await asyncio.to_thread(sync_logs)
 
 
 @contextmanager

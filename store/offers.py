@@ -16,7 +16,7 @@ LANES = {"cpu": CPU_TARGETS, "cuda": TARGETS}
 OFFER_EVERY_SECONDS = 1
 
 _LISTED_MILLISECONDS = 86_400_000
-"""A worker that has been silent for this long is forgotten. No lease is longer."""
+"""A worker that has been silent for this long is forgotten."""
 _PRESENT_MILLISECONDS = 10_000
 
 _OFFER = f"""

@@ -1,28 +1,24 @@
-"""The prelude of the Lua scripts by which the store changes several keys in one step."""
+"""The Lua scripts by which the store changes several keys in one step. `lua/` holds the functions that they share."""
+
+from importlib.resources import files
 
 from redis.asyncio import Redis
 from redis.commands.core import AsyncScript
 
 from store import keys
 
-# Times come from Redis's clock, so that those written from different machines can be compared.
-_PRELUDE = f"""
-local JOB, BUILD, DUMPS = '{keys.job("")}', '{keys.build("")}', '{keys.dumps("")}'
-local CACHE, BLOB = '{keys.cache("")}', '{keys.blob("")}'
-local JOBS, JOB_SEQUENCE = '{keys.JOBS}', '{keys.JOB_SEQUENCE}'
-local OPEN_BUILDS, CHANGES = '{keys.OPEN_BUILDS}', '{keys.CHANGES}'
-local OFFERS, WORKERS = '{keys.OFFERS}', '{keys.WORKERS}'
-
-local function now()
-    local time = redis.call('TIME')
-    return time[1] .. string.format('%03d', math.floor(time[2] / 1000))
-end
-
-local function is_open(state)
-    return state == 'queued' or state == 'running'
-end
-"""
+_NAMES = {name: key for name, key in vars(keys).items() if name.isupper() and isinstance(key, str)}
+_PREFIXES = {
+    prefix.__name__.upper(): prefix("")
+    for prefix in (
+        *(keys.job, keys.jobs_in, keys.jobs_named, keys.jobs_labelled, keys.waiters),
+        *(keys.build, keys.dumps, keys.cache, keys.blob, keys.holders),
+    )
+}
 
 
 def script(redis: Redis, body: str) -> AsyncScript:
-    return redis.register_script(_PRELUDE + body)
+    """The body sees the keys of `store.keys` by name, and the prefix of `keys.job` as JOB, and so on."""
+    constants = (f"local {name} = '{key}'" for name, key in (_NAMES | _PREFIXES).items())
+    shared = ((files(__package__) / "lua" / f"{name}.lua").read_text() for name in ("basics", "ledger", "states"))
+    return redis.register_script("\n".join([*constants, *shared, body]))

@@ -1,62 +1,139 @@
 """Takes one build from its record to its published result."""
 
+import asyncio
 import logging
+import tempfile
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import IO, TypeVar
 
 from redis import RedisError
 
-from api_schemas.jobs import StageTiming
+from api_schemas.jobs import BlobInfo, StageTiming
+from store.blobs import file_pieces
 from store.builds import Attempt
 from store.connection import Store
+from store.errors import DamagedBlob, OverBudget
 from worker import failures
-from worker.messages import StageEnded
-from worker.sandbox import Result, Sandbox
+from worker.messages import Result, StageEnded
+from worker.sandbox import ChildKilled, Sandbox
 from worker.settings import WorkerSettings
 
 logger = logging.getLogger(__name__)
 
+_RENEW_SECONDS = 0.25
+_RECONNECT_SECONDS = 1.0
+"""After an outage of Redis, a worker that is alive has renewed its attempt within this time."""
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class _Product:
+    result: Result
+    compiler: str | None = None
+    artifact: BlobInfo | None = None
+
 
 class Builder:
-    def __init__(self, name: str, lane: str, store: Store, sandbox: Sandbox, settings: WorkerSettings) -> None:
-        self._name, self._lane = name, lane
+    def __init__(self, name: str, store: Store, sandbox: Sandbox, settings: WorkerSettings) -> None:
+        self._name = name
         self._store = store
         self._sandbox = sandbox
-        self._max_attempts, self._lease_seconds = settings.max_attempts, settings.lease_seconds
+        self._max_attempts = settings.max_attempts
+        self._patience = settings.lease_seconds / 2  # the queue renews its own lease less often, and so ages sooner
 
     async def build(self, build_id: str) -> None:
         """If Redis or the worker is lost on the way, the build stays open, and is delivered again."""
+        builds = self._store.builds
         try:
-            await self._attempt(build_id)
+            if await builds.silence(build_id) >= self._patience:
+                await asyncio.sleep(_RECONNECT_SECONDS)
+            while attempt := await builds.start(build_id, self._name, self._patience):
+                try:
+                    return await self._attempt(attempt)
+                except ChildKilled:
+                    logger.warning("the compiler's process was killed", extra=_ids(attempt))
+                finally:
+                    with suppress(RedisError):
+                        await builds.hand_back(attempt)
         except RedisError as error:
-            logger.warning("build %s is left for another attempt: %s", build_id, error)
+            logger.warning("the build is left for another attempt: %s", error, extra={"build": build_id})
 
-    async def _attempt(self, build_id: str) -> None:
-        attempt = await self._store.builds.start(build_id, self._name, self._lane, self._lease_seconds)
-        if attempt is None:
-            return
-        started = time.monotonic()
-        compiler = attempt.compiler
-        if attempt.number > self._max_attempts:
-            outcome = Result(None, [failures.too_many_attempts(self._max_attempts)])
+    async def _attempt(self, attempt: Attempt) -> None:
+        logger.info("attempt %d starts", attempt.number, extra=_ids(attempt))
+        started, stages = time.monotonic(), list[StageTiming]()
+        work, watch = asyncio.create_task(self._produce(attempt, stages)), asyncio.create_task(self._renew(attempt))
+        try:
+            await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in work, watch:
+                task.cancel()
+            await asyncio.wait([work, watch])
+        if work.cancelled():
+            logger.info("stopped: its jobs are cancelled, or another worker has it", extra=_ids(attempt))
         else:
-            compiler = await self._sandbox.ready(attempt.spec.target)
-            outcome = await self._compile(attempt)
-        await self._store.builds.finish(attempt, compiler, outcome.artifact, outcome.diagnostics)
+            await self._publish(attempt, work.result(), stages, time.monotonic() - started)
 
-        result = "succeeded" if outcome.artifact else f"failed ({outcome.diagnostics[0].message[:200]!r})"
-        logger.info("build %s %s in %.0f ms", build_id, result, 1000 * (time.monotonic() - started))
-        if compiler != attempt.compiler:
-            logger.warning(
-                "build %s is not cached: the API runs another version of the compiler or its tools", build_id
-            )
+    async def _renew(self, attempt: Attempt) -> None:
+        """Returns once the attempt is no longer wanted."""
+        while True:
+            await asyncio.sleep(_RENEW_SECONDS)
+            if not await _patiently(lambda: self._store.builds.renew(attempt)):
+                return
 
-    async def _compile(self, attempt: Attempt) -> Result:
-        stages: list[StageTiming] = []
+    async def _produce(self, attempt: Attempt, stages: list[StageTiming]) -> _Product:
+        if attempt.number > self._max_attempts:
+            return _Product(failures.too_many_attempts(self._max_attempts))
+        if attempt.spec is None:
+            return _Product(failures.module_lost())
 
         async def on_stage(stage: StageEnded) -> None:
             stages.append(stage.timing)
-            with suppress(RedisError):  # Redis may well be back by the time that the result is ready
+            with suppress(RedisError):  # the next stage's report lists this one too
                 await self._store.builds.progress(attempt, stages, stage.dump)
 
-        return await self._sandbox.compile(attempt.spec, self._store.blobs, on_stage)
+        compiler = await self._sandbox.ready(attempt.spec.target)
+        # The artifact waits in a file, so that an outage of Redis does not cost the compile.
+        with tempfile.TemporaryFile() as file:
+            try:
+                result = await self._sandbox.compile(attempt.spec, self._store.blobs, on_stage, file)
+                return _Product(result, compiler, None if result.failure else await self._keep(file))
+            except OverBudget as error:
+                return _Product(failures.over_budget(error.args[0]))
+            except ChildKilled:
+                if attempt.number < self._max_attempts:
+                    raise
+                return _Product(failures.killed(attempt.number))
+
+    async def _keep(self, file: IO[bytes]) -> BlobInfo:
+        blobs, size = self._store.blobs, file.tell()
+        while True:
+            with suppress(DamagedBlob):  # Redis lost the first chunks as it restarted
+                return await _patiently(lambda: blobs.put_stream(file_pieces(file), size=size, insist=True))
+
+    async def _publish(self, attempt: Attempt, product: _Product, stages: list[StageTiming], seconds: float) -> None:
+        store, compiler = self._store, product.compiler or attempt.compiler
+        diagnostics, failure = product.result.diagnostics, product.result.failure or "module"
+        durations = [("compile_seconds", seconds), *((f"stage_seconds {each.name}", each.seconds) for each in stages)]
+        with suppress(RedisError):
+            await store.tallies.observe([("wait_seconds", attempt.waited_seconds), *durations])
+        await _patiently(lambda: store.builds.finish(attempt, compiler, product.artifact, diagnostics, failure))
+        outcome = "succeeded" if product.artifact else f"failed ({failure})"
+        logger.info("%s in %.0f ms", outcome, 1000 * seconds, extra=_ids(attempt))
+        if compiler != attempt.compiler:
+            logger.warning("not cached: the API runs another version of the compiler or its tools", extra=_ids(attempt))
+
+
+def _ids(attempt: Attempt) -> dict[str, str]:
+    return {"job": " ".join(attempt.jobs), "build": attempt.build}
+
+
+async def _patiently(step: Callable[[], Awaitable[_T]]) -> _T:
+    """Its result, as soon as Redis is there to give one."""
+    while True:
+        with suppress(RedisError):
+            return await step()
+        await asyncio.sleep(_RENEW_SECONDS)

@@ -17,14 +17,13 @@ from pathlib import Path
 from api_schemas.diagnostics import CompileError, Diagnostic
 from api_schemas.jobs import BuildSpec, StageTiming
 from api_schemas.manifest import Manifest
-from api_schemas.problems import internal_error
 from api_schemas.sources import Source
 from api_schemas.targets import TARGETS
 from compiler.fingerprint import fingerprint_for
 from compiler.pipeline import StageReport, compile_module, warm_up
 from worker import messages
-from worker.failures import OUT_OF_MEMORY_STATUS, out_of_memory
-from worker.messages import Outcome, Ready, StageEnded, Task
+from worker.failures import OUT_OF_MEMORY_STATUS, bug, out_of_memory
+from worker.messages import Outcome, Ready, Result, StageEnded, Task
 
 _SPENT_AT_SHARE_OF_MEMORY = 1 / 8
 
@@ -43,9 +42,9 @@ def main(memory_bytes: int, dump_bytes: int) -> None:
         reply(StageEnded(StageTiming(name=report.name, seconds=report.seconds), _capped_dump(report, dump_bytes)))
 
     def serve(task: Task) -> None:
-        artifact, diagnostics, is_spent = _compile(task.spec, _receive_source(task), observe, memory_bytes)
+        artifact, result = _compile(task.spec, _receive_source(task), observe, memory_bytes)
         grown = _address_space() - len(artifact) - warm_size > memory_bytes * _SPENT_AT_SHARE_OF_MEMORY
-        reply(Outcome(len(artifact) or None, diagnostics, spent=is_spent or grown), artifact)
+        reply(Outcome(result, len(artifact), spent=grown or result.failure not in (None, "module")), artifact)
 
     warm_up()
     importlib.import_module("compiler.frontend.onnx")  # which the pipeline leaves until a model comes
@@ -65,18 +64,18 @@ def _receive_source(task: Task) -> Source:
 
 def _compile(
     spec: BuildSpec, source: Source, observe: Callable[[StageReport], None], memory_bytes: int
-) -> tuple[bytes, list[Diagnostic], bool]:
-    """The artifact, which is empty if there is none; the diagnostics; and whether this process is spent."""
+) -> tuple[bytes, Result]:
+    """The artifact is empty if there is none."""
     try:
         artifact = compile_module(source, mesh=spec.mesh, target=spec.target, options=spec.options, observer=observe)
-        return artifact, _warnings(artifact), False
+        return artifact, Result(_warnings(artifact))
     except CompileError as error:
-        return b"", error.diagnostics, False
+        return b"", Result(error.diagnostics, "module")
     except MemoryError:
-        return b"", [out_of_memory(memory_bytes)], True
+        return b"", out_of_memory(memory_bytes)
     except Exception as error:
         traceback.print_exc()
-        return b"", [internal_error(error)], True
+        return b"", bug(error)
 
 
 def _warnings(artifact: bytes) -> list[Diagnostic]:

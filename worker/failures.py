@@ -1,48 +1,62 @@
-"""The diagnostics of builds that fail for another reason than a fault that the compiler found."""
+"""The results of builds that fail for another reason than a fault that the compiler found."""
 
 import signal
 
 from pydantic import ByteSize
 
 from api_schemas.diagnostics import Diagnostic
+from api_schemas.jobs import Failure
 from api_schemas.problems import internal_error
+from worker.messages import Result
 
 OUT_OF_MEMORY_STATUS = 12
 """A child's exit status when it lacks the memory even to say so."""
 
 
-def out_of_time(seconds: float) -> Diagnostic:
-    return Diagnostic(
-        message=f"the compile was stopped at the time limit of {seconds:g} s",
-        hint="the worker's SHARDFORGE_COMPILE_SECONDS sets the limit",
-    )
+def out_of_time(seconds: float) -> Result:
+    message = f"the compile was stopped at the time limit of {seconds:g} s"
+    return _failed("limit", message, "the worker's SHARDFORGE_COMPILE_SECONDS sets the limit")
 
 
-def out_of_memory(most_bytes: int) -> Diagnostic:
-    return Diagnostic(
-        message=f"the compile ran out of memory at the limit of {ByteSize(most_bytes).human_readable()}",
-        hint="the worker's SHARDFORGE_COMPILE_MEMORY sets the limit",
-    )
+def out_of_memory(most_bytes: int) -> Result:
+    message = f"the compile ran out of memory at the limit of {ByteSize(most_bytes).human_readable()}"
+    return _failed("limit", message, "the worker's SHARDFORGE_COMPILE_MEMORY sets the limit")
 
 
-def child_died(status: int, most_bytes: int) -> Diagnostic:
+def over_budget(budget: int) -> Result:
+    message = f"the artifact is larger than the whole cache of {ByteSize(budget).human_readable()}"
+    return _failed("limit", message, "the API's SHARDFORGE_CACHE_SIZE sets the limit")
+
+
+def out_of_disk(error: OSError) -> Result:
+    message = f"the worker could not hold the artifact in a temporary file: {error.strerror}"
+    return _failed("limit", message, "give the worker's TMPDIR more room")
+
+
+def bug(cause: BaseException | str) -> Result:
+    return Result([internal_error(cause)], "crash")
+
+
+def child_died(status: int, most_bytes: int) -> Result:
     if status == OUT_OF_MEMORY_STATUS:
         return out_of_memory(most_bytes)
-    if status == -signal.SIGKILL:
-        return Diagnostic(
-            message="the compiler's process was killed",
-            hint="the worker's machine may have run out of memory; submit the job again",
-        )
     how = f"by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
-    return internal_error(f"the compiler's process ended {how}; the worker's log may say why")
+    return bug(f"the compiler's process ended {how}; the worker's log may say why")
 
 
-def too_many_attempts(attempts: int) -> Diagnostic:
-    return Diagnostic(
-        message=f"the compile was given up after attempt {attempts}: each was cut short by the loss of its worker",
-        hint="see the workers' logs, and submit the job again",
-    )
+def killed(attempt: int) -> Result:
+    message = f"the compiler's process was killed in attempt {attempt}, which was the last"
+    return _failed("crash", message, "the worker's machine may have run out of memory")
 
 
-def module_lost() -> Diagnostic:
-    return Diagnostic(message="the stored copy of the module is missing or damaged", hint="submit the module again")
+def too_many_attempts(attempts: int) -> Result:
+    message = f"the compile was given up after attempt {attempts}: each was cut short by the loss of its worker"
+    return _failed("crash", message, "see the workers' logs, and retry the job")
+
+
+def module_lost() -> Result:
+    return _failed("storage", "the stored copy of the module is missing or damaged", "submit the module again")
+
+
+def _failed(failure: Failure, message: str, hint: str) -> Result:
+    return Result([Diagnostic(message=message, hint=hint)], failure)

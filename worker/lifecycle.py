@@ -4,12 +4,10 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from functools import partial
 
-from redis import RedisError
-
+from store.chores import repeating
 from store.connection import open_store, without_secrets
 from store.offers import OFFER_EVERY_SECONDS, lane_for
 from worker.builder import Builder
@@ -18,50 +16,40 @@ from worker.settings import WorkerSettings
 
 logger = logging.getLogger(__name__)
 
-_REQUEUE_EVERY_SECONDS = 5
+_REQUEUE_EVERY_SECONDS = 3
 
 
 async def run_worker(redis_url: str, settings: WorkerSettings, stop: asyncio.Event, hurry: asyncio.Event) -> None:
     """Work until `stop` is set. A compile in hand then has `drain_seconds` to end, or until `hurry` is set."""
     name = f"{socket.gethostname()}#{os.getpid()}"
     lane = lane_for(settings.targets())
-    async with open_store(redis_url) as store, aclosing(Sandbox(settings)) as sandbox:
+    async with (
+        open_store(redis_url) as store,
+        aclosing(Sandbox(settings)) as sandbox,
+        repeating(partial(store.offers.renew, name, lane), OFFER_EVERY_SECONDS),
+        repeating(partial(store.requeue_stranded, lane), _REQUEUE_EVERY_SECONDS),
+    ):
 
         async def work() -> None:
             await sandbox.ready()
             logger.info("worker %s takes jobs from %s, in the lane %s", name, without_secrets(redis_url), lane)
-            builder = Builder(name, lane, store, sandbox, settings)
+            builder = Builder(name, store, sandbox, settings)
             await store.queues[lane].consume(name, settings.lease_seconds, builder.build)
 
         working = asyncio.create_task(work())
-        chores = [
-            asyncio.create_task(_repeat(partial(store.offers.renew, name, lane), OFFER_EVERY_SECONDS)),
-            asyncio.create_task(_repeat(partial(store.requeue_stranded, lane), _REQUEUE_EVERY_SECONDS)),
-        ]
-        try:
-            await _wait(working, stop, None)
-            working.cancel()
-            await _wait(working, hurry, settings.drain_seconds)
-            while working.cancel():  # again and again: one that comes before the drain has begun is absorbed
-                await asyncio.wait([working], timeout=0.5)
-            with suppress(asyncio.CancelledError):
-                working.result()
-        finally:
-            for chore in chores:
-                chore.cancel()
+        await _wait(working, stop, None)
+        working.cancel()
+        await _wait(working, hurry, settings.drain_seconds)
+        while working.cancel():  # again and again: one that comes before the drain has begun is absorbed
+            await asyncio.wait([working], timeout=0.5)
+        with suppress(asyncio.CancelledError):
+            working.result()
 
 
 async def is_working_here(redis_url: str) -> bool:
     """Whether a worker on this host has sent a heartbeat lately."""
     async with open_store(redis_url) as store:
         return any(worker.name.startswith(f"{socket.gethostname()}#") for worker in await store.workers())
-
-
-async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
-    while True:
-        with suppress(RedisError):  # the queue itself reports an outage
-            await chore()
-        await asyncio.sleep(seconds)
 
 
 async def _wait(task: asyncio.Task[None], event: asyncio.Event, seconds: float | None) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from api_schemas.diagnostics import Diagnostic
-from api_schemas.jobs import BuildSpec, StageTiming
+from api_schemas.jobs import BuildSpec, Failure, StageTiming
 
 _LENGTH_BYTES = 8
 _PIECE_BYTES = 1 << 20
@@ -37,10 +37,16 @@ class StageEnded:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    artifact_size: int | None
-    """Of the artifact that follows, if the compile succeeded."""
+class Result:
     diagnostics: list[Diagnostic]
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: Result
+    artifact_size: int
+    """Of the artifact that follows, if the compile succeeded."""
     spent: bool = False
     """Whether the child should be replaced before the next task."""
 

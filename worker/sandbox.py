@@ -5,33 +5,34 @@ The child also keeps native code off the worker's own interpreter, which must st
 
 import asyncio
 import os
+import re
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from typing import IO
 
-from api_schemas.diagnostics import Diagnostic
-from api_schemas.jobs import BlobInfo, BuildSpec
+from api_schemas.jobs import BuildSpec
 from api_schemas.targets import CPU_TARGETS
 from store.blobs import Blobs
 from store.errors import DamagedBlob, MissingBlob
 from store.tether import start_tethered
 from worker import failures, messages
-from worker.messages import Outcome, Ready, StageEnded, Task
+from worker.messages import Outcome, Ready, Result, StageEnded, Task
 from worker.settings import WorkerSettings
 
 OnStage = Callable[[StageEnded], Awaitable[None]]
+
+_SECRET = re.compile(r"SHARDFORGE_.*(REDIS|TOKEN).*", re.IGNORECASE)
 
 
 class ChildDidNotStart(Exception):
     """The compiler cannot be loaded on this machine. The child has logged why."""
 
 
-@dataclass(frozen=True)
-class Result:
-    artifact: BlobInfo | None
-    diagnostics: list[Diagnostic]
+class ChildKilled(Exception):
+    """By someone else, or by the kernel for want of memory. That says nothing of the module."""
 
 
 @dataclass(frozen=True)
@@ -53,15 +54,17 @@ class Sandbox:
         """Wait for a live child, and return the fingerprint of its compiler for a target."""
         return (await self._live_child()).fingerprints.get(target, "")
 
-    async def compile(self, spec: BuildSpec, blobs: Blobs, on_stage: OnStage) -> Result:
-        """Takes the module and its files from `blobs`, and puts the artifact there."""
+    async def compile(self, spec: BuildSpec, blobs: Blobs, on_stage: OnStage, artifact: IO[bytes]) -> Result:
+        """Takes the module and its files from `blobs`, and writes the artifact. Cancelling this ends the child."""
         child = await self._live_child()
         is_spent = True
         try:
             async with asyncio.timeout(self._settings.compile_seconds):
-                result, is_spent = await self._converse(child, spec, blobs, on_stage)
+                result, is_spent = await self._converse(child, spec, blobs, on_stage, artifact)
         except TimeoutError:
-            result = Result(None, [failures.out_of_time(self._settings.compile_seconds)])
+            result = failures.out_of_time(self._settings.compile_seconds)
+        except OSError as error:
+            result = failures.out_of_disk(error)
         finally:
             if is_spent:
                 self._child = asyncio.create_task(self._start_child())
@@ -73,19 +76,23 @@ class Sandbox:
         with suppress(asyncio.CancelledError, ChildDidNotStart):
             await _kill((await self._child).process)
 
-    async def _converse(self, child: _Child, spec: BuildSpec, blobs: Blobs, on_stage: OnStage) -> tuple[Result, bool]:
+    async def _converse(
+        self, child: _Child, spec: BuildSpec, blobs: Blobs, on_stage: OnStage, artifact: IO[bytes]
+    ) -> tuple[Result, bool]:
         """The result, and whether the child should be replaced."""
         with suppress(BrokenPipeError, ConnectionResetError, asyncio.IncompleteReadError):
             if not await _send_task(child.tasks, spec, blobs):
-                return Result(None, [failures.module_lost()]), True
+                return failures.module_lost(), True
             while isinstance(message := await messages.receive_async(child.replies), StageEnded):
                 await on_stage(message)
             if isinstance(message, Outcome):
-                size = message.artifact_size
-                artifact = await blobs.put_stream(messages.receive_pieces(child.replies, size)) if size else None
-                return Result(artifact, message.diagnostics), message.spent
-        status = await child.process.wait()
-        return Result(None, [failures.child_died(status, self._settings.compile_memory)]), True
+                async for piece in messages.receive_pieces(child.replies, message.artifact_size):
+                    artifact.write(piece)
+                artifact.flush()
+                return message.result, message.spent
+        if (status := await child.process.wait()) == -signal.SIGKILL:
+            raise ChildKilled
+        return failures.child_died(status, self._settings.compile_memory), True
 
     async def _live_child(self) -> _Child:
         with suppress(ChildDidNotStart):
@@ -97,8 +104,8 @@ class Sandbox:
 
     async def _start_child(self) -> _Child:
         limits = [str(int(self._settings.compile_memory)), str(int(self._settings.max_dump_size))]
-        # The child has no use for the password of Redis, and BLAS threads would only take up its address space.
-        environment = {name: value for name, value in os.environ.items() if name != "SHARDFORGE_REDIS_URL"}
+        # The child has no use for secrets, and BLAS threads would only take up its address space.
+        environment = {name: value for name, value in os.environ.items() if not _SECRET.fullmatch(name)}
         process = await start_tethered(
             [sys.executable, "-P", "-m", "worker.child", *limits],
             stdin=asyncio.subprocess.PIPE,
@@ -117,16 +124,18 @@ class Sandbox:
 
 async def _send_task(tasks: asyncio.StreamWriter, spec: BuildSpec, blobs: Blobs) -> bool:
     """Whether all its blobs were whole. One that is not is deleted, so that the next client uploads it again."""
-    sizes = {digest: await blobs.size(digest) or 0 for digest in spec.blobs}
+    sizes = {digest: size for digest in spec.blobs if (size := await blobs.size(digest)) is not None}
+    if len(sizes) < len(spec.blobs):
+        return False
     messages.send(tasks, Task(spec, sizes))
-    for digest, size in sizes.items():
-        try:
-            async for chunk in blobs.read(digest, size):
-                tasks.write(chunk)
-                await tasks.drain()
-        except (MissingBlob, DamagedBlob):
-            await blobs.delete(digest)
-            return False
+    try:
+        for digest, size in sizes.items():
+            async with aclosing(blobs.read(digest, size)) as chunks:
+                async for chunk in chunks:
+                    tasks.write(chunk)
+                    await tasks.drain()
+    except (MissingBlob, DamagedBlob):
+        return False
     return True
 
 

@@ -14,7 +14,7 @@ class WorkerSettings(BaseSettings):
     compile_memory: ByteSize = Field(default=ByteSize(8 << 30), gt=0, lt=1 << 62)
     max_dump_size: ByteSize = Field(default=ByteSize(4 << 20), ge=0)
     max_attempts: int = Field(default=3, ge=1)
-    lease_seconds: float = Field(default=10, ge=1, le=86400)
+    lease_seconds: float = Field(default=8, ge=1, le=86400)
     drain_seconds: float = Field(default=10, ge=0, allow_inf_nan=False)
     offer_cuda: bool = True
 

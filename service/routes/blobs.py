@@ -7,7 +7,7 @@ from fastapi import APIRouter, HTTPException, Path, Request, Response
 from api_schemas.jobs import DIGEST_PATTERN, BlobInfo
 from service.bodies import BLOB_REMEDY, limited
 from service.context import context_of
-from store.errors import DamagedBlob
+from service.submitting import store_blob
 
 router = APIRouter(prefix="/v1/blobs", tags=["blobs"])
 
@@ -31,7 +31,4 @@ async def put_blob(request: Request, digest: DigestInPath) -> BlobInfo:
     """Store the body, which must have this digest."""
     context = context_of(request)
     body = limited(request, context.settings.max_blob_size, BLOB_REMEDY).stream()
-    try:
-        return await context.store.blobs.put_stream(body, expected=digest)
-    except DamagedBlob as error:
-        raise HTTPException(422, str(error)) from None
+    return await store_blob(context, body, digest, int(request.headers.get("content-length", 0)))

@@ -1,8 +1,9 @@
 """/v1/jobs: submitting a module, following its job, and fetching what came of it."""
 
+import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -10,16 +11,19 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import StringConstraints
 from redis import RedisError
 
-from api_schemas.diagnostics import CompileError, Diagnostic
-from api_schemas.jobs import BuildSpec, Job, JobPage, JobRequest, JobState
-from api_schemas.options import CompileOptions
-from api_schemas.targets import CUDA_TARGETS, resolve_target
-from service.bodies import Enclosed, contents, job_request
-from service.context import Context, context_of
-from service.downloads import ZIP_MEDIA_TYPE, zip_response
-from store.errors import MissingBlob, NotOffered
+from api_schemas.diagnostics import CompileError
+from api_schemas.jobs import Job, JobPage, JobState
+from service import submitting
+from service.bodies import job_request
+from service.context import context_of
+from service.downloads import ZIP_MEDIA_TYPE, blob_response
+from store import keys
+from store.errors import MissingBlob
+
+logger = logging.getLogger(__name__)
 
 _LONGEST_WAIT_SECONDS = 300
+_MOST_LABELS = 32
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
@@ -40,57 +44,44 @@ _JOB_BODY = {
         "multipart/form-data": {"schema": _FORM_SCHEMA},
     },
 }
+_IDEMPOTENCY_KEY = {
+    "name": "Idempotency-Key",
+    "in": "header",
+    "description": "Any text. A request that is sent again with the same key gets the same job.",
+    "schema": {"type": "string"},
+}
+_CACHE_HIT: dict[int | str, dict[str, Any]] = {
+    200: {"model": Job, "description": "A cache hit: the job has succeeded already"}
+}
 
 
 async def find_job(request: Request, job_id: str) -> Job:
     if (job := await context_of(request).store.jobs.get(job_id)) is None:
-        raise HTTPException(404, f"there is no job {job_id!r}")
+        raise _no_job(job_id)
     return job
+
+
+def _no_job(job_id: str) -> HTTPException:
+    return HTTPException(404, f"there is no job {job_id[:64]!r}, or it has expired")
+
+
+def _accepted(job: Job) -> Response:
+    headers = {"Location": f"{router.prefix}/{job.id}"}
+    return Response(job.model_dump_json(), 200 if job.cached else 202, headers, "application/json")
 
 
 @router.post(
     "",
     status_code=202,
-    responses={200: {"model": Job, "description": "A cache hit: the job has succeeded already"}},
-    openapi_extra={"requestBody": _JOB_BODY},
+    response_model=Job,
+    responses=_CACHE_HIT,
+    openapi_extra={"requestBody": _JOB_BODY, "parameters": [_IDEMPOTENCY_KEY]},
 )
-async def submit_job(request: Request, response: Response) -> Job:
+async def submit_job(request: Request) -> Response:
     """Compile a module. One that does not compile is accepted too, and becomes a failed job with diagnostics."""
     context = context_of(request)
     async with job_request(request, context.settings) as (asked, enclosed):
-        job = await _submit(context, asked, enclosed)
-    response.status_code = 200 if job.cached else 202
-    response.headers["Location"] = f"{router.prefix}/{job.id}"
-    return job
-
-
-async def _submit(context: Context, asked: JobRequest, enclosed: Enclosed) -> Job:
-    store, default_target = context.store, context.settings.default_target
-    offer_seconds = context.settings.offer_seconds
-    assert asked.module.blob
-    spec = BuildSpec(
-        module=asked.module.blob,
-        files=asked.module.files,
-        mesh=asked.mesh,
-        target=default_target if asked.target in (None, "cpu") else resolve_target(asked.target or ""),
-        options=asked.options or CompileOptions(),
-    )
-    # A blob is stored only if it turns out to be needed, so that a cache hit is one call to Redis.
-    unstored = dict(enclosed)
-    while True:
-        try:
-            return await store.submit(spec, context.compiler, asked.name, asked.labels, offer_seconds)
-        except NotOffered:
-            raise _not_offered(spec.target, offer_seconds) from None
-        except MissingBlob as missing:
-            if (digest := missing.args[0]) not in unstored:
-                raise HTTPException(422, f"there is no such blob; first PUT it to /v1/blobs/{digest}") from None
-        await store.blobs.put_stream(contents(unstored.pop(digest)))
-
-
-def _not_offered(target: str, seconds: float) -> CompileError:
-    hint = "start a worker" + " that has the cuda extra: pip install 'shardforge[cuda]'" * (target in CUDA_TARGETS)
-    return CompileError([Diagnostic(message=f"no worker has offered {target} in the last {seconds:g} s", hint=hint)])
+        return _accepted(await submitting.submit(context, asked, enclosed, request.headers.get("idempotency-key")))
 
 
 @router.get("")
@@ -101,6 +92,9 @@ async def list_jobs(
     label: Annotated[
         tuple[Annotated[str, StringConstraints(pattern="=")], ...], Query(description="KEY=VALUE; all must match.")
     ] = (),
+    search: Annotated[
+        str, Query(max_length=256, description="A part of the id, the name, the target or a label, in any case.")
+    ] = "",
     limit: Annotated[int, Query(ge=1, le=500)] = 50,
     cursor: Annotated[str | None, Query(pattern=r"^[0-9]{1,15}$")] = None,
 ) -> JobPage:
@@ -109,9 +103,13 @@ async def list_jobs(
 
     def wanted(job: Job) -> bool:
         has_labels = all(job.labels.get(key) == value for key, value in labels)
-        return has_labels and state in (None, job.state) and name in (None, job.name)
+        texts = job.id, job.name or "", job.target, *map("=".join, job.labels.items())
+        is_found = any(search.casefold() in text.casefold() for text in texts)
+        return has_labels and is_found and state in (None, job.state) and name in (None, job.name)
 
-    return await context_of(request).store.jobs.page(wanted, limit, int(cursor) if cursor else None)
+    indexes = [keys.jobs_labelled(pair) for pair in label[:_MOST_LABELS]]
+    indexes += ([keys.jobs_in(state)] if state else []) + ([] if name is None else [keys.jobs_named(name)])
+    return await context_of(request).store.jobs.page(wanted, limit, int(cursor) if cursor else None, indexes)
 
 
 @router.get("/{job_id}")
@@ -129,6 +127,31 @@ async def get_job(
     return job
 
 
+@router.post("/{job_id}/cancel")
+async def cancel_job(request: Request, job_id: str) -> Job:
+    """End a job that is queued or running. Its compile stops, unless another job shares it."""
+    if (job := await context_of(request).store.jobs.cancel(job_id)) is None:
+        raise _no_job(job_id)
+    if job.state != "cancelled":
+        raise HTTPException(409, f"the job has {job.state} already")
+    logger.info("cancelled", extra={"job": job.id, "build": job.build})
+    return job
+
+
+@router.post(
+    "/{job_id}/retry",
+    status_code=202,
+    response_model=Job,
+    responses=_CACHE_HIT,
+    openapi_extra={"parameters": [_IDEMPOTENCY_KEY]},
+)
+async def retry_job(request: Request, job_id: str) -> Response:
+    """Submit the request of a job that has ended again, as a new job. This also rebuilds an evicted artifact."""
+    if not (job := await find_job(request, job_id)).ended:
+        raise HTTPException(409, f"the job is still {job.state}")
+    return _accepted(await submitting.retry(context_of(request), job, request.headers.get("idempotency-key")))
+
+
 @router.get("/{job_id}/events", response_class=EventSourceResponse)
 async def follow_job(request: Request, job: Annotated[Job, Depends(find_job)]) -> AsyncIterator[ServerSentEvent]:
     """The job, as it is now and after each change. The stream ends when the job does."""
@@ -142,9 +165,11 @@ async def follow_job(request: Request, job: Annotated[Job, Depends(find_job)]) -
 async def get_stage(request: Request, job_id: str, stage: str) -> str:
     """The IR after a stage."""
     job = await find_job(request, job_id)
+    if stage not in (ended := [timing.name for timing in job.stages]):
+        names = ", ".join(ended) or "none"
+        raise HTTPException(404, f"the job has no IR for a stage {stage[:64]!r}; the stages that have ended: {names}")
     if (dump := await context_of(request).store.builds.dump(job.build, stage)) is None:
-        ended = ", ".join(timing.name for timing in job.stages) or "none"
-        raise HTTPException(404, f"the job has no IR for a stage {stage!r}; the stages that have ended: {ended}")
+        raise HTTPException(410, "that IR is no longer stored")
     return dump
 
 
@@ -154,7 +179,16 @@ async def get_artifact(request: Request, job_id: str) -> Response:
     job = await find_job(request, job_id)
     if job.artifact is None:
         raise HTTPException(409, f"the job has no artifact: its state is {job.state}")
+    context = context_of(request)
+
+    async def rebuild() -> None:
+        logger.error("the stored artifact is damaged, and is built again", extra={"job": job.id})
+        with suppress(HTTPException, CompileError):  # whoever retries the job is told why that cannot be
+            await submitting.retry(context, job, None)
+
     try:
-        return await zip_response(context_of(request).store.blobs, job.artifact, f"{job.id}.zip", request.headers)
+        return await blob_response(context.store.blobs, job.artifact, f"{job.id}.zip", request.headers, rebuild)
     except MissingBlob:
-        raise HTTPException(410, "the artifact is no longer stored; submit the job again to rebuild it") from None
+        raise HTTPException(
+            410, f"the artifact is no longer stored; POST {router.prefix}/{job.id}/retry rebuilds it"
+        ) from None

@@ -1,11 +1,13 @@
 """What the service can do, and whether it is well."""
 
-from fastapi import APIRouter, Request
-from fastapi.responses import RedirectResponse
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse, RedirectResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from api_schemas.jobs import TargetList, WorkerList
+from api_schemas.jobs import Stats, TargetList, WorkerList
 from api_schemas.targets import TARGETS
 from service.context import context_of
+from service.metrics import metrics_text
 
 router = APIRouter(tags=["status"])
 
@@ -22,6 +24,20 @@ async def list_targets(request: Request) -> TargetList:
 async def list_workers(request: Request) -> WorkerList:
     """The workers that are warm and have sent a heartbeat in the last ten seconds."""
     return WorkerList(workers=await context_of(request).store.workers())
+
+
+@router.get("/v1/stats")
+async def get_stats(request: Request) -> Stats:
+    """The queue and the cache, in a few numbers."""
+    return (await context_of(request).store.tallies.snapshot()).stats
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def get_metrics(request: Request) -> Response:
+    """For Prometheus. The figures are the whole service's, whichever API process is asked."""
+    store = context_of(request).store
+    text = metrics_text(await store.tallies.snapshot(), len(await store.workers()))
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @router.get("/healthz")

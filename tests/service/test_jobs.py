@@ -63,14 +63,12 @@ def test_a_form_takes_every_field(http):
     assert (job["options"]["shapes"], job["labels"]) == ({"x": [3, 4]}, {"a": "b"})
 
 
-def test_identical_requests_at_once_are_one_compile(service, http):
+def test_identical_requests_at_once_are_one_compile(http):
     text = modules.fresh()
     with ThreadPoolExecutor(16) as threads:
         jobs = list(threads.map(lambda _: ended(http, submit(http, text)), range(32)))
-    [(state, build)] = {(job["state"], job["build"]) for job in jobs}
-    assert state == "succeeded"
-    ended(http, submit(http, modules.broken()))  # the one worker has then logged all that came before
-    assert service.log.read_text().count(f"build {build}") == 1
+    [(state, _, attempts)] = {(job["state"], job["build"], job["attempts"]) for job in jobs}
+    assert (state, attempts) == ("succeeded", 1)
 
 
 def test_a_wrong_module_is_a_failed_job_with_diagnostics(http):

@@ -5,7 +5,7 @@ import pytest
 from api_schemas.jobs import digest_of
 from store import keys
 from store.blobs import CHUNK_BYTES
-from store.errors import DamagedBlob, MissingBlob
+from store.errors import DamagedBlob, MissingBlob, OverBudget, StoreFull
 
 pytestmark = pytest.mark.anyio
 
@@ -13,6 +13,14 @@ pytestmark = pytest.mark.anyio
 async def pieces(*parts):
     for part in parts:
         yield part
+
+
+async def stored_bytes(store):
+    return (await store.tallies.snapshot()).stats.cache_bytes
+
+
+async def present(store, *blobs):
+    return [bool(await store.redis.exists(keys.blob(blob.digest))) for blob in blobs]
 
 
 async def test_blobs_of_awkward_sizes_come_back_whole(store):
@@ -37,12 +45,14 @@ async def test_an_upload_that_fails_leaves_nothing(store):
         yield bytes(CHUNK_BYTES)
         raise ConnectionResetError
 
+    await store.blobs.put(b"other")
     before = set(await store.redis.keys())
     with pytest.raises(DamagedBlob, match="digest"):
         await store.blobs.put_stream(pieces(b"this"), expected=digest_of(b"that"))
     with pytest.raises(ConnectionResetError):
         await store.blobs.put_stream(cut_short())
     assert set(await store.redis.keys()) == before
+    assert await stored_bytes(store) == 5
 
 
 async def test_an_upload_that_lost_its_start_is_not_committed(store):
@@ -62,3 +72,39 @@ async def test_missing_and_damaged_blobs_are_told_apart(store):
     await store.redis.hset(keys.blob(info.digest), "0", b"evil")
     with pytest.raises(DamagedBlob):
         await store.blobs.get(info.digest)
+
+
+@pytest.mark.parametrize(
+    "damage", [("HSET", "1", bytes(CHUNK_BYTES)), ("HDEL", "1"), ("HSET", "crc1", "0"), ("SET", "x")]
+)
+async def test_no_damaged_byte_of_a_range_is_given_out_and_the_blob_is_dropped(store, damage):
+    info = await store.blobs.put(random.Random(0).randbytes(3 * CHUNK_BYTES))
+    await store.redis.execute_command(damage[0], keys.blob(info.digest), *damage[1:])
+    with pytest.raises(DamagedBlob):
+        await anext(store.blobs.stream(info.digest, CHUNK_BYTES + 5, info.size))
+    assert (await present(store, info), await stored_bytes(store)) == ([False], 0)
+
+
+async def test_the_least_recently_used_blobs_make_room(store):
+    await store.upkeep.run(300, 60)
+    a, b, c = [await store.blobs.put(bytes([number]) * 100) for number in range(3)]
+    await store.blobs.get(a.digest)
+    d = await store.blobs.put(bytes([3]) * 90)
+    assert (await present(store, a, b, c, d), await stored_bytes(store)) == ([True, False, True, True], 290)
+    with pytest.raises(OverBudget):
+        await store.blobs.put(bytes(301))
+    assert await stored_bytes(store) == 290
+
+
+async def test_a_blob_is_not_evicted_while_it_is_read(store):
+    await store.upkeep.run(3 * CHUNK_BYTES, 60)
+    data, other = (random.Random(seed).randbytes(2 * CHUNK_BYTES) for seed in range(2))
+    info = await store.blobs.put(data)
+    first = await anext(reader := store.blobs.read(info.digest, info.size))
+    with pytest.raises(StoreFull):
+        await store.blobs.put(other)
+    await store.blobs.put_stream(pieces(other), insist=True)
+    await store.upkeep.run(1, 0)
+    assert first + b"".join([chunk async for chunk in reader]) == data
+    await store.upkeep.run(3 * CHUNK_BYTES, 60)
+    assert await present(store, info, await store.blobs.put(other)) == [False, True]

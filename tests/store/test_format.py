@@ -5,8 +5,10 @@ import zlib
 import pytest
 
 from api_schemas.jobs import digest_of
+from store import keys
 from store.connection import open_store
 from store.errors import StoreError, StoreUnreachable
+from store.formats import ensure_format
 
 pytestmark = pytest.mark.anyio
 
@@ -41,12 +43,20 @@ FORMAT_1_HASHES = {
 }
 
 
-async def test_format_1_is_read(store):
+async def test_format_1_is_upgraded_and_read(store):
     for key, fields in FORMAT_1_HASHES.items():
         await store.redis.hset(key, mapping=fields)
     await store.redis.zadd("shardforge:jobs", {"j": 1})
+    for _ in range(2):  # as after an upgrade that was cut short
+        await store.redis.set("shardforge:format", 1)
+        await ensure_format(store.redis)
+    await store.upkeep.run(1 << 30, 60)
 
-    [job] = (await store.jobs.page(lambda job: True, 10, None)).jobs
+    assert await store.redis.get("shardforge:format") == b"2"
+    assert (await store.tallies.snapshot()).stats.cache_bytes == len(ARTIFACT) + len(zlib.compress(b"the IR"))
+    assert await store.redis.hget("shardforge:build:b", "jobs") == b"1"
+    indexes = keys.jobs_in("succeeded"), keys.jobs_named("mlp"), keys.jobs_labelled("team=a")
+    [job] = (await store.jobs.page(lambda job: True, 10, None, indexes)).jobs
     assert (job.id, job.name, job.labels, job.state) == ("j", "mlp", {"team": "a"}, "succeeded")
     assert (job.mesh.meshes[0].shape, job.options.shapes) == ((2,), {"x": (1, 4)})
     assert (job.finished_at - job.started_at).total_seconds() == 0.75
@@ -55,8 +65,25 @@ async def test_format_1_is_read(store):
     assert await store.builds.dump(job.build, "parse") == "the IR"
 
 
+async def test_an_open_job_of_format_1_keeps_its_module_and_ends(store):
+    await store.redis.hset("shardforge:job:j", mapping=FORMAT_1_HASHES["shardforge:job:j"])
+    build = {"state": "running", "spec": SPEC, "compiler": "c", "cache_key": "k", "attempts": "1", "lane": "cpu"}
+    await store.redis.hset("shardforge:build:b", mapping=build)
+    await store.redis.hset(f"shardforge:blob:{digest_of(b'm')}", mapping={"size": "1", "0": b"m"})
+    await store.redis.zadd("shardforge:jobs", {"j": 1})
+    await store.redis.zadd("shardforge:open-builds", {"b": 1700000000000})
+    await store.redis.set("shardforge:format", 1)
+    await ensure_format(store.redis)
+    await store.upkeep.run(1, 0)
+
+    attempt = await store.builds.start("b", "worker", 10)
+    assert (attempt.number, attempt.jobs, await store.blobs.get(attempt.spec.module)) == (2, ("j",), b"m")
+    await store.builds.finish(attempt, "c", None, [])
+    assert await store.redis.zrange(keys.jobs_in("failed"), 0, -1) == [b"j"]
+
+
 async def test_a_newer_format_is_refused_and_left_alone(store, redis_url):
-    assert await store.redis.set("shardforge:format", 99, get=True) == b"1"
+    assert await store.redis.set("shardforge:format", 99, get=True) == b"2"
     with pytest.raises(StoreError, match=r"format 99.*upgrade"):
         async with open_store(redis_url):
             pass

@@ -6,7 +6,8 @@ from api_schemas.diagnostics import Diagnostic
 from api_schemas.jobs import BuildSpec, StageTiming, digest_of
 from store import keys
 from store.cache_key import cache_key
-from store.errors import MissingBlob, NotOffered
+from store.errors import MissingBlob, NotOffered, QueueFull
+from store.jobs import Admission, Submission
 
 pytestmark = pytest.mark.anyio
 
@@ -18,10 +19,14 @@ def spec(**changes):
     return BuildSpec(**{"module": digest_of(MODULE), "mesh": "2", "target": "cpu:aarch64", "options": {}} | changes)
 
 
+def request(name=None, labels=None, key=None, **changes):
+    return Submission(spec(**changes), "v1", name, labels or {}, idempotency_key=key)
+
+
 @pytest.fixture
 async def submit(store):
     await store.blobs.put(MODULE)
-    return lambda name=None: store.submit(spec(), "v1", name, {})
+    return lambda admission=None, **details: store.submit(request(**details), admission or Admission())
 
 
 async def succeed(store, job, compiler="v1"):
@@ -60,7 +65,7 @@ async def test_identical_requests_share_one_build_and_then_hit_the_cache(store, 
 
 async def test_a_job_whose_module_is_not_stored_is_not_recorded(store):
     with pytest.raises(MissingBlob):
-        await store.submit(spec(), "v1", None, {})
+        await store.submit(request(), Admission())
     assert await store.redis.zcard(keys.JOBS) == 0
 
 
@@ -96,7 +101,7 @@ async def test_failures_lost_artifacts_and_the_work_of_another_compiler_are_buil
 
 
 async def test_a_build_that_was_recorded_but_never_queued_is_found(store, submit):
-    job = await store.jobs.record(spec(), "v1", None, {})
+    job = await store.jobs.record(request(), Admission())
     delivered = asyncio.Queue()
     await store.requeue_stranded("cpu")
     await store.requeue_stranded("cpu")
@@ -111,34 +116,124 @@ async def test_a_build_goes_into_each_lane_that_can_serve_it(store, submit):
     async def lengths():
         return [await store.redis.xlen(f"{keys.queue(lane)}:stream") for lane in ("cpu", "cuda")]
 
-    await store.submit(spec(target="cuda"), "v1", None, {})
+    await submit(target="cuda")
     await store.requeue_stranded("cpu")
     assert await lengths() == [0, 1]
     await submit()
     assert await lengths() == [1, 2]
     await store.offers.renew("worker", "cuda")
-    await store.submit(spec(mesh="3"), "v1", None, {})
+    await submit(mesh="3")
     assert await lengths() == [1, 3]
 
 
-async def test_another_lane_takes_a_build_over_only_from_a_silent_worker(store, submit):
+async def test_a_build_is_taken_over_only_from_a_silent_worker_or_one_that_hands_it_back(store, submit):
     job = await submit()
-    await store.offers.renew("first", "cuda")
-    assert (await store.builds.start(job.build, "first", "cuda", 10)).number == 1
-    assert await store.builds.start(job.build, "second", "cpu", 10) is None
-    await store.redis.zincrby(keys.WORKERS, -12_000, "cuda first")
-    assert (await store.builds.start(job.build, "second", "cpu", 10)).number == 2
+    first = await store.builds.start(job.build, "first", 10)
+    assert (first.number, first.jobs, await store.builds.current_jobs()) == (1, (job.id,), {"first": job.id})
+    assert await store.builds.start(job.build, "second", 10) is None
+    await store.redis.zincrby(keys.RUNNING_BUILDS, -12_000, job.build)
+    assert await store.builds.silence(job.build) >= 12
+    second = await store.builds.start(job.build, "second", 10)
+    assert [await store.builds.renew(each) for each in (first, second)] == [False, True]
+    await store.builds.hand_back(first)
+    assert (await store.jobs.get(job.id)).state == "running"
+    await store.builds.hand_back(second)
+    assert (await store.jobs.get(job.id)).state == "queued"
+    assert (await store.builds.start(job.build, "third", 10)).number == 3
+
+
+async def listed(store, index):
+    return [job.id for job in (await store.jobs.page(lambda job: True, 100, None, [index])).jobs]
+
+
+async def test_a_build_is_cancelled_with_its_last_job(store, submit):
+    first, second = await submit(), await submit()
+    attempt = await store.builds.start(first.build, "worker")
+    cancelled = await store.jobs.cancel(first.id)
+    await store.builds.progress(attempt, PARSED, "ir")
+    assert (cancelled.state, await store.builds.renew(attempt)) == ("cancelled", True)
+    assert await listed(store, keys.jobs_in("running")) == [second.id]
+
+    await store.jobs.cancel(second.id)
+    assert not await store.builds.renew(attempt)
+    await store.builds.finish(attempt, "v1", await store.blobs.put(b"late"), [])
+    assert await store.jobs.cancel(first.id) == cancelled
+    assert await listed(store, keys.jobs_in("cancelled")) == [second.id, first.id]
+    assert (await submit()).build != first.build
+
+
+async def test_a_cancelled_job_stays_so_when_the_build_that_it_shared_succeeds(store, submit):
+    first, second = await submit(), await submit()
+    cancelled = await store.jobs.cancel(first.id)
+    done = await succeed(store, second)
+    assert [await store.jobs.cancel(job.id) for job in (first, second)] == [cancelled, done]
+    assert (cancelled.artifact, done.state) == (None, "succeeded")
+    assert await listed(store, keys.jobs_in("succeeded")) == [second.id]
+
+
+async def test_a_full_queue_still_takes_jobs_that_need_no_new_build(store, submit):
+    await succeed(store, await submit(mesh="5"))
+    limit = Admission(most_open_builds=1)
+    assert (await submit(limit)).build == (await submit(limit)).build
+    assert (await submit(limit, mesh="5")).cached
+    with pytest.raises(QueueFull):
+        await submit(limit, mesh="3")
+
+
+async def test_a_request_that_is_sent_again_with_its_key_is_one_job(submit):
+    jobs = [await submit(**each) for each in ({"key": "a"}, {"key": "a"}, {"key": "b"}, {"key": "a", "mesh": "3"})]
+    assert jobs[0] == jobs[1]
+    assert len({job.id for job in jobs}) == 3
+
+
+async def test_indexes_find_old_jobs_without_a_search(store, submit, monkeypatch):
+    monkeypatch.setattr("store.jobs._MOST_SCANNED", 1)
+    old = await submit(name="\0é😀", labels={"a": "b=c"})
+    for _ in range(5):
+        await submit()
+    for index in keys.jobs_named("\0é😀"), keys.jobs_labelled("a=b=c"):
+        page = await store.jobs.page(lambda job: True, 1, None, [keys.jobs_in("queued"), index])
+        assert (page.jobs, page.next_cursor) == ([old], None)
+
+
+async def test_ended_jobs_expire_and_leave_nothing_behind(store, submit):
+    kept = await submit(mesh="3")
+    before = set(await store.redis.keys())
+    job = await submit(name="n", labels={"a": "b"})
+    await store.builds.progress(await store.builds.start(job.build, "worker"), PARSED, "ir")
+    await succeed(store, job)
+    await store.jobs.cancel((await submit(mesh="4")).id)
+    await store.upkeep.run(10**6, 60)
+    assert (await submit()).cached
+
+    await asyncio.sleep(0.01)
+    await store.upkeep.run(10**6, 0.001)
+    assert await listed(store, keys.JOBS) == [kept.id]
+    assert not [key for key in set(await store.redis.keys()) - before if not key.startswith(keys.QUEUE.encode())]
+    assert (await store.tallies.snapshot()).stats.cache_bytes == len(MODULE)
+
+
+async def test_a_damaged_record_hides_only_its_own_job(store, submit):
+    damaged, whole = await submit(mesh="3"), await submit()
+    await store.redis.hset(keys.build(damaged.build), "spec", b"\xff{")
+    assert await store.jobs.get(damaged.id) is None
+    assert await listed(store, keys.JOBS) == [whole.id]
+    assert (await store.builds.start(damaged.build, "worker")).spec is None
 
 
 async def test_a_target_that_is_no_longer_offered_is_served_only_from_the_cache(store, submit):
     await succeed(store, await submit())
     await store.offers.renew("worker", "cpu")
     await store.redis.zincrby(keys.OFFERS, -30_000, spec().target)
-    assert (await store.submit(spec(mesh="3"), "v1", None, {}, offer_seconds=60)).state == "queued"
-    assert (await store.submit(spec(), "v1", None, {}, offer_seconds=20)).cached
-    for refused, seconds in ((spec(mesh="3"), 20), (spec(target="cuda"), 60)):
+    assert (await submit(Admission(60), mesh="3")).state == "queued"
+    assert (
+        await submit(
+            Admission(20),
+        )
+    ).cached
+    for refused, seconds in (({"mesh": "3"}, 20), ({"target": "cuda"}, 60)):
         with pytest.raises(NotOffered):
-            await store.submit(refused, "v1", None, {}, offer_seconds=seconds)
+            await submit(Admission(seconds), **refused)
     assert await store.redis.zcard(keys.JOBS) == 3
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import io
 import os
 import signal
 from contextlib import aclosing
@@ -30,7 +31,9 @@ async def ignore(stage):
 @pytest.fixture
 def build(store):
     async def build(sandbox, text, on_stage=ignore):
-        return await sandbox.compile(spec_of((await store.blobs.put(text.encode())).digest), store.blobs, on_stage)
+        return await sandbox.compile(
+            spec_of((await store.blobs.put(text.encode())).digest), store.blobs, on_stage, io.BytesIO()
+        )
 
     return build
 
@@ -52,7 +55,7 @@ async def test_one_warm_child_serves_good_and_wrong_modules_and_cuts_long_dumps(
     opened, pid = await warm_sandbox(max_dump_size=20)
     async with opened as sandbox:
         assert (await build(sandbox, modules.broken())).diagnostics[0].line == modules.BROKEN_LINE
-        assert (await build(sandbox, modules.fresh(), keep)).artifact
+        assert (await build(sandbox, modules.fresh(), keep)).failure is None
         assert is_alive(pid)
     assert not is_alive(pid)
     assert "[cut at 20 of" in dumps[0]
@@ -70,7 +73,7 @@ async def test_a_crash_fails_one_compile_and_the_next_gets_a_new_child(build):
         [diagnostic] = (await build(sandbox, modules.slow(), crash)).diagnostics
         assert "internal compiler error" in diagnostic.message
         assert "Aborted" in diagnostic.message
-        assert (await build(sandbox, modules.fresh())).artifact
+        assert (await build(sandbox, modules.fresh())).failure is None
 
 
 async def test_a_child_that_died_while_idle_costs_no_job(build):
@@ -79,7 +82,7 @@ async def test_a_child_that_died_while_idle_costs_no_job(build):
         os.kill(pid, signal.SIGKILL)
         while is_alive(pid):
             await asyncio.sleep(0.01)
-        assert (await build(sandbox, modules.fresh())).artifact
+        assert (await build(sandbox, modules.fresh())).failure is None
 
 
 async def test_a_compile_is_stopped_at_the_time_limit(build):
@@ -102,16 +105,19 @@ async def test_a_damaged_data_file_fails_the_compile_and_is_forgotten(build, sto
     await store.redis.hset(keys.blob(data.digest), "0", b"evil")
     opened, _ = await warm_sandbox()
     async with opened as sandbox:
-        result = await sandbox.compile(spec_of(module.digest, {"w.data": data.digest}), store.blobs, ignore)
+        result = await sandbox.compile(
+            spec_of(module.digest, {"w.data": data.digest}), store.blobs, ignore, io.BytesIO()
+        )
         assert "missing or damaged" in result.diagnostics[0].message
         assert [await store.blobs.size(each.digest) for each in (module, data)] == [module.size, None]
-        assert (await build(sandbox, modules.fresh())).artifact
+        assert (await build(sandbox, modules.fresh())).failure is None
 
 
 def test_a_bug_in_the_compiler_is_told_as_ours_and_its_traceback_is_only_logged(monkeypatch, capsys):
     monkeypatch.setattr(child, "compile_module", lambda *args, **kwargs: 1 / 0)
-    _, [diagnostic], is_spent = child._compile(spec_of(digest_of(b"")), Source(b""), print, 1 << 30)
+    _, result = child._compile(spec_of(digest_of(b"")), Source(b""), print, 1 << 30)
+    [diagnostic] = result.diagnostics
     assert diagnostic.message == "internal compiler error: ZeroDivisionError: division by zero"
     assert "bug in Shardforge" in diagnostic.hint
-    assert is_spent
+    assert result.failure == "crash"
     assert "Traceback" in capsys.readouterr().err

@@ -1,0 +1,66 @@
+-- The byte budget. Each entry of the ledger is one key: a blob, an upload or a build's IR. It goes whole or not at all.
+
+local function touch(key)
+    redis.call('ZADD', LAST_USES, 'XX', microseconds(), key)
+end
+
+local function set_size(key, size)
+    local growth = size - (redis.call('HGET', SIZES, key) or 0)
+    redis.call('HINCRBY', LEDGER, 'bytes', string.format('%d', growth))
+    redis.call('HSET', SIZES, key, string.format('%d', size))
+    redis.call('ZADD', LAST_USES, microseconds(), key)
+end
+
+local function forget(key)
+    set_size(key, 0)
+    redis.call('HDEL', SIZES, key)
+    redis.call('ZREM', LAST_USES, key)
+    redis.call('UNLINK', key)
+end
+
+-- A hold lapses at its time, so that the death of its holder pins nothing for long.
+local function hold(key, holder, lapses)
+    redis.call('ZADD', HOLDERS .. key, lapses, holder)
+    touch(key)
+end
+
+local function release(key, holder)
+    redis.call('ZREM', HOLDERS .. key, holder)
+    touch(key)
+end
+
+local function is_held(key)
+    redis.call('ZREMRANGEBYSCORE', HOLDERS .. key, '-inf', now())
+    return redis.call('EXISTS', HOLDERS .. key) == 1
+end
+
+local function budget()
+    return tonumber(redis.call('HGET', LEDGER, 'budget')) or math.huge
+end
+
+local function is_over_budget()
+    return tonumber(redis.call('HGET', LEDGER, 'bytes') or 0) > budget()
+end
+
+-- Evicts the least recently used entries while `is_due(their last use)`. One that is held counts as used now.
+local function evict_while(is_due, most)
+    for _ = 1, math.min(redis.call('ZCARD', LAST_USES), most) do
+        local key, used = unpack(redis.call('ZRANGE', LAST_USES, 0, 0, 'WITHSCORES'))
+        if not is_due(used / 1000) then return end
+        if is_held(key) then
+            touch(key)
+        else
+            forget(key)
+            tally('evictions')
+        end
+    end
+end
+
+-- Gives an entry its new size, and makes room for it. False if what is held leaves too little.
+local function grow(key, size)
+    set_size(key, size)
+    hold(key, 'growth', '+inf')
+    evict_while(is_over_budget, math.huge)
+    release(key, 'growth')
+    return not is_over_budget()
+end
