@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --extra cuda pyproject.toml
 
-.PHONY: demo serve test test-cuda test-models conformance lint bench bench-compile bench-gpu bench-models bench-record bench-service bench-sharding bench-sweep lock
+.PHONY: demo serve test test-cuda test-models conformance lint bench bench-compile bench-gpu bench-load bench-models bench-record bench-service bench-sharding bench-sweep lock
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
@@ -55,6 +55,9 @@ bench-compile: .venv/has-base
 
 bench-service: .venv/has-base
 	$(BIN)/python -m benchmarks.service $(ARGS)
+
+bench-load: .venv/has-base
+	$(BIN)/python -m benchmarks.load $(ARGS)
 
 bench-sharding: .venv/has-base
 	$(BIN)/python -m benchmarks.sharding $(ARGS)

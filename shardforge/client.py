@@ -1,68 +1,58 @@
 """The client of a Shardforge service."""
 
+import hashlib
+import math
 import os
 import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import IO, Any, Self, TypeVar
+from typing import IO, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
-from pydantic import BaseModel, ValidationError
 
-from api_schemas.diagnostics import CompileError, Diagnostic
-from api_schemas.jobs import Job, JobRequest, ModuleSource, digest_of
-from api_schemas.problems import Problem
+from api_schemas.diagnostics import CompileError
+from api_schemas.jobs import BlobInfo, Job, JobPage, JobRequest, JobState, ModuleSource, digest_of
 from api_schemas.sources import BytesLike, Source, is_onnx
 from shardforge.artifact import Artifact
 from shardforge.compilation import MeshLike, OptionsLike, SourceLike, resolve_request
+from shardforge.connection import Connection, ServiceError, ServiceUnreachable
 from shardforge.mapping import pieces
+
+__all__ = ["Client", "OnTransfer", "ServiceError", "ServiceUnreachable"]
 
 _LARGEST_INLINE_MODULE = 1 << 20
 _HOLD_SECONDS = 30
 _SHORTEST_ROUND_SECONDS = 0.1
-_LOOPBACK = ("127.0.0.1", "::1", "localhost")
+_MOST_MISHAPS = 2
+"""How often something is sent, built or fetched again because it was evicted or damaged on the way."""
 
 OnTransfer = Callable[[int, int], None]
 """Takes the bytes that have been moved so far, and their total."""
 
-_Model = TypeVar("_Model", bound=BaseModel)
-
-
-class ServiceError(Exception):
-    """The service refused a request, or its reply made no sense. `status` is the HTTP status, if that tells why."""
-
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-class ServiceUnreachable(ServiceError, ConnectionError):
-    """No reply came, or one that says to come back later."""
+_T = TypeVar("_T")
 
 
 class Client:
-    """A connection to a service. Threads may share one. `timeout` bounds each silence of the server, in seconds."""
+    """A connection to a service. Threads may share one.
 
-    def __init__(self, url: str = "http://127.0.0.1:8000", token: str | None = None, *, timeout: float = 30) -> None:
-        try:
-            base = httpx.URL(url)
-        except httpx.InvalidURL:
-            base = httpx.URL()
-        if base.scheme not in ("http", "https") or not base.host:
-            raise ValueError(f"{url!r} is no server address; write one like http://127.0.0.1:8000")
-        if token and not all("!" <= character <= "~" for character in token):
-            raise ValueError("a token is printable ASCII, without spaces or line ends")
-        self.url = str(base.copy_with(userinfo=b"")).rstrip("/")
-        self._timeout = timeout
-        self._http = httpx.Client(
-            base_url=base,
-            headers={"Authorization": f"Bearer {token}"} if token else {},
-            timeout=timeout,
-            trust_env=base.host not in _LOOPBACK,  # a proxy's loopback is not ours
-        )
+    `timeout` bounds each silence of the server, and `retry_seconds` how long a call waits for one that is away or busy.
+    """
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8000",
+        token: str | None = None,
+        *,
+        timeout: float = 30,
+        retry_seconds: float = 60,
+    ) -> None:
+        self._server = Connection(url, token, timeout, retry_seconds)
+        self.url, self._timeout = self._server.url, timeout
 
     def __enter__(self) -> Self:
         return self
@@ -71,7 +61,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._http.close()
+        self._server.close()
 
     def compile(
         self,
@@ -84,7 +74,25 @@ class Client:
         labels: Mapping[str, str] | None = None,
     ) -> Artifact:
         """`shardforge.compile`, on the service: submit, wait and download."""
-        return self.download(self.wait(self.submit(source, mesh, target, options, name=name, labels=labels)))
+        submit = partial(self.submit, source, mesh, target, options, name=name, labels=labels)
+        job, artifact = self.see_through(submit)
+        return artifact or self.download(job)
+
+    def see_through(
+        self,
+        submit: Callable[[], Job],
+        on_change: Callable[[Job], None] | None = None,
+        on_transfer: OnTransfer | None = None,
+    ) -> tuple[Job, Artifact | None]:
+        """The ended job, and its artifact if it has one. `submit` is called again if the service loses the module."""
+
+        def once() -> tuple[Job, Artifact | None]:
+            job = self.follow(submit(), on_change) if on_change else self.wait(submit())
+            if job.failure == "storage":
+                raise ServiceError(job.diagnostics[0].message, 410)
+            return job, self.download(job, on_transfer) if job.artifact else None
+
+        return _despite(410, once)
 
     def submit(
         self,
@@ -101,30 +109,50 @@ class Client:
         request = resolve_request(source, mesh, target, options)
         if name is None and isinstance(source, os.PathLike):
             name = Path(source).name
-        body = JobRequest(
-            module=self._send_module(request.source, on_transfer),
-            mesh=request.mesh,
-            target=request.target,
-            options=request.options,
-            name=name and name.encode(errors="replace").decode(),
-            labels=dict(labels or {}),
-        )
-        reply = self._request(
-            "POST", "/v1/jobs", content=body.model_dump_json(), headers={"Content-Type": "application/json"}
-        )
-        return self._parse(Job, reply.content)
+        fields = {"mesh": request.mesh, "target": request.target, "options": request.options, "labels": labels or {}}
+        name = name and name.encode(errors="replace").decode()
+
+        def send() -> Job:
+            module = self._send_module(request.source, on_transfer)
+            return self._start("/v1/jobs", JobRequest.model_validate({"module": module, "name": name, **fields}))
+
+        return _despite(422, send)  # a blob may be evicted before its job is accepted
+
+    def retry(self, job: Job | str) -> Job:
+        """A new job for the request of one that has ended."""
+        return self._start(f"{_path(job)}/retry")
+
+    def cancel(self, job: Job | str) -> Job:
+        """Raises ServiceError, with the status 409, if the job has succeeded or failed already."""
+        return self._server.parse(Job, self._server.request("POST", f"{_path(job)}/cancel"))
 
     def job(self, job: Job | str, wait: float = 0) -> Job:
         """The job as it is now, or when it ends if that is within `wait` seconds."""
-        reply = self._request("GET", _path(job), params={"wait": wait}, timeout=self._timeout + wait)
-        return self._parse(Job, reply.content)
+        return self._server.persist(partial(self._job_once, job, wait))
+
+    def jobs(
+        self, state: JobState | None = None, name: str | None = None, labels: Mapping[str, str] | None = None
+    ) -> Iterator[Job]:
+        """All that match, newest first."""
+        query = {"state": state, "name": name, "label": [f"{key}={value}" for key, value in (labels or {}).items()]}
+        while True:
+            params = {key: value for key, value in query.items() if value is not None}
+            page = self._server.parse(JobPage, self._server.request("GET", "/v1/jobs", params=params))
+            yield from page.jobs
+            if page.next_cursor is None:
+                return
+            query["cursor"] = page.next_cursor
 
     def wait(self, job: Job | str, timeout: float | None = None) -> Job:
         """The job once it has ended, however it did. Raises TimeoutError after `timeout` seconds."""
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+
+        def look() -> Job:
+            return self._job_once(job, max(0, min(_HOLD_SECONDS, deadline - time.monotonic())))
+
         while not (isinstance(job, Job) and job.ended):
             asked_at = time.monotonic()
-            job = self.job(job, wait=max(0, min(_HOLD_SECONDS, deadline - asked_at)))
+            job = self._server.persist(look, deadline=deadline)
             if not job.ended:
                 if time.monotonic() >= deadline:
                     raise TimeoutError(f"job {job.id} is still {job.state} after {timeout:g} s")
@@ -133,39 +161,83 @@ class Client:
 
     def follow(self, job: Job | str, on_change: Callable[[Job], None]) -> Job:
         """Like `wait`, and calls `on_change` with the job each time that it gets further."""
-        if not (isinstance(job, Job) and job.ended):
+        path, events = f"{_path(job)}/events", list[Job]()
+
+        def listen() -> Job:
             # The server sends a comment every 15 s, so a longer silence is a dead connection.
-            with (
-                self._reaching(),
-                self._http.stream("GET", f"{_path(job)}/events", timeout=self._timeout + 15) as reply,
-            ):
-                self._check(reply)
-                for event in _event_data(reply):
-                    on_change(job := self._parse(Job, event))
-        return self.wait(job)
+            with self._server.reply("GET", path, timeout=self._timeout + 15) as reply:
+                for data in _event_data(reply):
+                    events.append(self._server.parse(Job, data))
+                    if events[-2:-1] != events[-1:]:
+                        on_change(events[-1])
+            if not (events and events[-1].ended):
+                raise ServiceUnreachable(f"{self.url} stopped reporting on the job")
+            return events[-1]
+
+        return job if isinstance(job, Job) and job.ended else self._server.persist(listen, partial(len, events))
 
     def download(self, job: Job | str, on_transfer: OnTransfer | None = None) -> Artifact:
-        """The artifact, checked against its digest. Raises CompileError if the job failed.
+        """The artifact, checked against its digest, and rebuilt if it was evicted. A failed job raises CompileError.
 
         A large one is not held in memory: it is mapped from a temporary file, which goes when the artifact does.
         """
-        if not (isinstance(job, Job) and job.ended):
-            job = self.job(job)
-        if job.state == "failed":
-            raise CompileError(job.diagnostics)
-        with tempfile.TemporaryFile() as file:
-            with self._reaching(), self._http.stream("GET", f"{_path(job)}/artifact") as reply:
-                self._check(reply)
-                expected = job.artifact or self.job(job).artifact
-                digest = digest_of(_saving(reply.iter_bytes(), file, expected.size if expected else 0, on_transfer))
-            if expected is None or digest != expected.digest:
-                raise ServiceError(f"the artifact of job {job.id} came damaged: it does not have its digest")
-            file.seek(0)
-            return Artifact(file)
+        current = job if isinstance(job, Job) and job.ended else self.job(job)
+        for mishaps in range(_MOST_MISHAPS + 1):
+            if current.state == "failed":
+                raise CompileError(current.diagnostics)
+            if current.artifact is None:
+                raise ServiceError(f"job {current.id} has no artifact: its state is {current.state}", 409)
+            with tempfile.TemporaryFile() as file:
+                try:
+                    self._fetch(current, current.artifact, file, on_transfer)
+                except ServiceError as error:
+                    if error.status != 410 or mishaps == _MOST_MISHAPS:
+                        raise
+                    current = self._rebuilt(current, error)
+                    continue
+                file.seek(0)
+                if f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}" == current.artifact.digest:
+                    file.seek(0)
+                    return Artifact(file)
+        raise ServiceError(f"the artifact of job {current.id} came damaged: it does not have its digest")
 
     def stage(self, job: Job | str, stage: str) -> str:
         """The IR after one of the job's `stages`."""
-        return self._request("GET", f"{_path(job)}/stages/{quote(stage, safe='')}").text
+        return self._server.request("GET", f"{_path(job)}/stages/{quote(stage, safe='')}").decode()
+
+    def _start(self, path: str, request: JobRequest | None = None) -> Job:
+        headers = {"Content-Type": "application/json", "Idempotency-Key": uuid.uuid4().hex}
+        body = request.model_dump_json() if request else None
+        return self._server.parse(Job, self._server.request("POST", path, content=body, headers=headers))
+
+    def _job_once(self, job: Job | str, wait: float) -> Job:
+        body = self._server.request_once("GET", _path(job), params={"wait": wait}, timeout=self._timeout + wait)
+        return self._server.parse(Job, body)
+
+    def _fetch(self, job: Job, blob: BlobInfo, file: IO[bytes], on_transfer: OnTransfer | None) -> None:
+        """A download that is cut goes on from where it was."""
+
+        def fetch_rest() -> None:
+            rest = {"Range": f"bytes={file.tell()}-", "If-Range": f'"{blob.digest}"'}
+            headers = rest if 0 < file.tell() < blob.size else {}
+            with self._server.reply("GET", f"{_path(job)}/artifact", headers=headers) as reply:
+                if reply.status_code != 206:
+                    file.truncate(file.seek(0))
+                for piece in reply.iter_bytes():
+                    file.write(piece)
+                    if on_transfer:
+                        on_transfer(file.tell(), blob.size)
+
+        self._server.persist(fetch_rest, file.tell)
+
+    def _rebuilt(self, job: Job, gone: ServiceError) -> Job:
+        try:
+            again = self.wait(self.retry(job))
+        except ServiceError as error:
+            raise gone if error.status in (403, 410) else error from None
+        if again.failure == "storage":
+            raise gone
+        return again
 
     def _send_module(self, source: Source, on_transfer: OnTransfer | None) -> ModuleSource:
         """Short text goes inside the request; all else goes as blobs."""
@@ -179,68 +251,46 @@ class Client:
 
     def _upload(self, blobs: Mapping[str, BytesLike], on_transfer: OnTransfer | None) -> None:
         """Send those that the server does not have."""
-        with self._reaching():
-            needed = [digest for digest in blobs if not self._http.head(f"/v1/blobs/{digest}").is_success]
-        sent, total = 0, sum(len(blobs[digest]) for digest in needed)
+        needed = [digest for digest in blobs if not self._has_blob(digest)]
+        done, total = 0, sum(len(blobs[digest]) for digest in needed)
 
-        def body(content: BytesLike) -> Iterator[bytes]:
-            nonlocal sent
+        def body(content: BytesLike, sent: int) -> Iterator[bytes]:
             for piece in pieces(content):
                 yield bytes(piece)
                 sent += len(piece)
                 if on_transfer:
                     on_transfer(sent, total)
 
-        for digest in needed:
+        def put(digest: str) -> None:
             headers = {"Content-Length": str(len(blobs[digest]))}
-            self._request("PUT", f"/v1/blobs/{digest}", content=body(blobs[digest]), headers=headers)
+            self._server.request_once("PUT", f"/v1/blobs/{digest}", content=body(blobs[digest], done), headers=headers)
 
-    def _request(self, method: str, path: str, **options: Any) -> httpx.Response:
-        with self._reaching():
-            reply = self._http.request(method, path, **options)
-        self._check(reply)
-        return reply
+        for digest in needed:
+            self._server.persist(partial(put, digest))
+            done += len(blobs[digest])
 
-    @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _has_blob(self, digest: str) -> bool:
         try:
-            yield
-        except httpx.RequestError as error:
-            raise ServiceUnreachable(f"cannot reach {self.url}: {str(error) or type(error).__name__}") from error
+            self._server.request("HEAD", f"/v1/blobs/{digest}")
+        except ServiceUnreachable:
+            raise
+        except ServiceError:
+            return False  # if it is no 404, the upload is told why
+        return True
 
-    def _check(self, reply: httpx.Response) -> None:
-        if reply.is_success:
-            return
-        diagnostics: list[Diagnostic] = []
-        try:
-            problem = Problem.model_validate_json(reply.read())
-            detail, diagnostics = problem.detail, problem.diagnostics
-        except ValidationError:
-            detail = "is that a Shardforge server?"
-        if diagnostics and reply.request.url.path.endswith("/v1/jobs"):
-            raise CompileError(diagnostics)
-        kind = ServiceUnreachable if reply.status_code in (502, 503, 504) else ServiceError
-        raise kind(f"{self.url} answered {reply.status_code} {reply.reason_phrase}: {detail}", reply.status_code)
 
-    def _parse(self, model: type[_Model], data: bytes) -> _Model:
+def _despite(status: int, step: Callable[[], _T]) -> _T:
+    for _ in range(_MOST_MISHAPS):
         try:
-            return model.model_validate_json(data)
-        except ValidationError as error:
-            raise ServiceError(f"{self.url} sent no {model.__name__}: is that a Shardforge server?") from error
+            return step()
+        except ServiceError as error:
+            if error.status != status:
+                raise
+    return step()
 
 
 def _path(job: Job | str) -> str:
     return f"/v1/jobs/{quote(job if isinstance(job, str) else job.id, safe='')}"
-
-
-def _saving(content: Iterator[bytes], file: IO[bytes], total: int, on_transfer: OnTransfer | None) -> Iterator[bytes]:
-    """The same pieces, each once it is in the file."""
-    for piece in content:
-        file.write(piece)
-        if on_transfer:
-            on_transfer(file.tell(), total)
-        yield piece
-    file.flush()
 
 
 def _event_data(reply: httpx.Response) -> Iterator[bytes]:

@@ -12,10 +12,10 @@ from pydantic import ByteSize
 
 from api_schemas.diagnostics import CompileError
 from shardforge.artifact import ArtifactError
-from shardforge.cli.compilers import Result, compile_here, compile_on
+from shardforge.cli.compilers import Result, RetrySeconds, compile_here, compile_on, connect
 from shardforge.cli.exits import Status, fail, prepare_output, using_file
 from shardforge.cli.progress import progress_line
-from shardforge.client import Client, ServiceError
+from shardforge.client import ServiceError
 from shardforge.compilation import resolve_request
 from shardforge.model_files import read_source
 
@@ -38,6 +38,7 @@ def compile_command(
         str | None, typer.Option(envvar="SHARDFORGE_SERVER", metavar="URL", help="Compile there, not in this process.")
     ] = None,
     token: Annotated[str | None, typer.Option(envvar="SHARDFORGE_TOKEN", help="Sent as a bearer token.")] = None,
+    retry_seconds: RetrySeconds = 60,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="OUT.zip", show_default="the module's name, with .zip")
     ] = None,
@@ -58,7 +59,7 @@ def compile_command(
         request = resolve_request(source, _read_mesh(mesh), target, options)
         with progress_line(module.name) as line:
             if server:
-                with _connect(server, token) as client:
+                with connect(server, token, retry_seconds) as client:
                     result = compile_on(client, request, module.name, line, dump_ir)
             else:
                 result = compile_here(request, line, dump_ir)
@@ -77,13 +78,6 @@ def compile_command(
         _print_text(result, module, output, seconds)
     if result.artifact is None:
         raise typer.Exit(Status.DOES_NOT_COMPILE)
-
-
-def _connect(server: str, token: str | None) -> Client:
-    try:
-        return Client(server, token)
-    except ValueError as error:
-        fail(error)
 
 
 def _parse_shape(text: str) -> tuple[str, list[int]]:

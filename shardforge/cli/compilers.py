@@ -4,20 +4,26 @@ import re
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from api_schemas.diagnostics import CompileError, Diagnostic
 from api_schemas.jobs import Job, StageTiming
 from api_schemas.problems import internal_error
 from shardforge import compilation
 from shardforge.artifact import Artifact
-from shardforge.cli.exits import using_file
+from shardforge.cli.exits import fail, using_file
 from shardforge.cli.progress import ProgressLine
-from shardforge.client import Client
+from shardforge.client import Client, ServiceError
 from shardforge.compilation import Request
 
 if TYPE_CHECKING:
     from compiler.pipeline import StageReport
+
+RetrySeconds = Annotated[
+    float, typer.Option(envvar="SHARDFORGE_RETRY_SECONDS", min=0, help="How long to wait for a server that is away.")
+]
 
 
 @dataclass
@@ -53,21 +59,41 @@ def compile_here(request: Request, line: ProgressLine, dump_dir: Path | None) ->
     return result
 
 
+def connect(server: str, token: str | None, retry_seconds: float) -> Client:
+    try:
+        return Client(server, token, retry_seconds=retry_seconds)
+    except ValueError as error:
+        fail(error)
+
+
 def compile_on(client: Client, request: Request, name: str, line: ProgressLine, dump_dir: Path | None) -> Result:
     def on_change(job: Job) -> None:
-        line.show("waiting for a worker" if job.state == "queued" else "compiling", job.stages)
+        line.show(
+            {"queued": "waiting for a worker", "succeeded": "downloading"}.get(job.state, "compiling"), job.stages
+        )
 
-    line.show("sending")
-    submitted = client.submit(
-        request.source, request.mesh, request.target, request.options, name=name, on_transfer=line.transfer
-    )
-    job = client.follow(submitted, on_change)
-    line.show("downloading", job.stages)
-    if dump_dir:
-        _write_dumps(dump_dir, [(stage.name, client.stage(job, stage.name)) for stage in job.stages])
+    def submit() -> Job:
+        line.show("sending")
+        return client.submit(
+            request.source, request.mesh, request.target, request.options, name=name, on_transfer=line.transfer
+        )
+
     with using_file(Path(tempfile.gettempdir()), "download to"):
-        artifact = None if job.state == "failed" else client.download(job, line.transfer)
+        job, artifact = client.see_through(submit, on_change, line.transfer)
+    if job.state == "cancelled":
+        return Result(None, [Diagnostic(message="the job was cancelled")], job.stages, job)
+    if dump_dir:
+        _write_dumps(dump_dir, [(stage.name, _stored_dump(client, job, stage.name)) for stage in job.stages])
     return Result(artifact, job.diagnostics, job.stages, job)
+
+
+def _stored_dump(client: Client, job: Job, stage: str) -> str:
+    try:
+        return client.stage(job, stage)
+    except ServiceError as error:
+        if error.status != 410:
+            raise
+        return "[the server no longer has this IR]\n"
 
 
 def _write_dumps(directory: Path, dumps: list[tuple[str, str]]) -> None:

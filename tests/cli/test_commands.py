@@ -94,7 +94,9 @@ def test_a_bug_in_the_compiler_shows_no_traceback(monkeypatch):
 def test_a_server_that_is_not_there_is_status_3():
     with socket.socket() as bound_but_deaf:
         bound_but_deaf.bind(("127.0.0.1", 0))
-        done = cli("compile", "model.py", f"--server=http://127.0.0.1:{bound_but_deaf.getsockname()[1]}")
+        done = cli(
+            "compile", "model.py", "--retry-seconds=0.2", f"--server=http://127.0.0.1:{bound_but_deaf.getsockname()[1]}"
+        )
     assert (done.exit_code, "cannot reach" in done.stderr) == (3, True)
 
 

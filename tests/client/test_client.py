@@ -80,7 +80,7 @@ def impostor():
 
 def test_replies_that_make_no_sense_are_clear_errors(client, impostor):
     job = client.wait(client.submit(modules.fresh()))
-    with Client(impostor.url, token="secret") as fooled:
+    with Client(impostor.url, token="secret", retry_seconds=0) as fooled:
         impostor.status, impostor.body = 200, b"<html>"
         with pytest.raises(ServiceError, match="is that a Shardforge server"):
             fooled.job("any")

@@ -45,6 +45,6 @@ def start_service(tmp_path):
         def start(*options, folder=tmp_path, **settings):
             environment = {f"SHARDFORGE_{name.upper()}": str(value) for name, value in settings.items()}
             service = stack.enter_context(BackgroundService(folder, *options, environment=environment))
-            return service, stack.enter_context(Client(service.url))
+            return service, stack.enter_context(Client(service.url, retry_seconds=0))
 
         yield start
