@@ -185,18 +185,18 @@ class Client:
         for mishaps in range(_MOST_MISHAPS + 1):
             if current.state == "failed":
                 raise CompileError(current.diagnostics)
-            if current.artifact is None:
+            if (blob := current.artifact) is None:
                 raise ServiceError(f"job {current.id} has no artifact: its state is {current.state}", 409)
             with tempfile.TemporaryFile() as file:
                 try:
-                    self._fetch(current, current.artifact, file, on_transfer)
+                    self._fetch(current, blob, file, on_transfer)
                 except ServiceError as error:
                     if error.status != 410 or mishaps == _MOST_MISHAPS:
                         raise
                     current = self._rebuilt(current, error)
                     continue
                 file.seek(0)
-                if f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}" == current.artifact.digest:
+                if f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}" == blob.digest:
                     file.seek(0)
                     return Artifact(file)
         raise ServiceError(f"the artifact of job {current.id} came damaged: it does not have its digest")
