@@ -34,7 +34,9 @@ class Mesh(BaseModel):
         if not self.shape:
             raise ValueError("a mesh needs at least one axis")
         if self.size > MAX_DEVICES:
-            raise ValueError(f"a mesh holds at most {MAX_DEVICES} devices, not {self.size}")
+            raise ValueError(
+                f"a mesh holds at most {MAX_DEVICES} devices, not {self.size} (the ceiling of SHARDFORGE_MAX_DEVICES)"
+            )
         if self.axes is not None and not len(set(self.axes)) == len(self.axes) == len(self.shape):
             raise ValueError(f"a mesh of shape {list(self.shape)} needs {len(self.shape)} distinct axis names")
         if len(self.device_ids) != self.size:

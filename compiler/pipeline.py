@@ -20,9 +20,11 @@ from compiler.codegen.package import package
 from compiler.codegen.weights import Weights
 from compiler.errors import UserError
 from compiler.frontend import tvmscript
+from compiler.frontend.extent import check_extent, check_request
 from compiler.fusion import fuse, fuse_setup
 from compiler.ir.graph import Module
 from compiler.ir.printer import show
+from compiler.limits import DEFAULT_LIMITS, Limits
 from compiler.machine import MACHINES
 from compiler.passes.host_plan import plan_host
 from compiler.passes.lift import lift_weight_work
@@ -48,10 +50,12 @@ STAGES = (
 )
 
 
-def run_passes(source: Source, mesh: MeshConfig, target: str, options: CompileOptions) -> Iterator[object]:
+def run_passes(
+    source: Source, mesh: MeshConfig, target: str, options: CompileOptions, limits: Limits = DEFAULT_LIMITS
+) -> Iterator[object]:
     """Gives the result of each of `STAGES` in turn. The last is the artifact."""
     backend = backend_for(target, options)
-    yield (module := _parse(source, mesh, options))
+    yield (module := _parse(source, mesh, options, limits))
     yield (module := propagate(module, mesh.placements))
     yield (programs := [partition(function, module.meshes) for function in module.functions])
     yield (programs := [expose_multiples(simplify(limit_sizes(program))) for program in programs])
@@ -67,13 +71,17 @@ def run_passes(source: Source, mesh: MeshConfig, target: str, options: CompileOp
     yield package(module, functions, files, weights, target)
 
 
-def _parse(source: Source, mesh: MeshConfig, options: CompileOptions) -> Module:
+def _parse(source: Source, mesh: MeshConfig, options: CompileOptions, limits: Limits) -> Module:
+    check_request(mesh, options, limits)
     refuse_mistaken_format(source.content)
     if is_onnx(source.content):
         from compiler.frontend import onnx  # here, as TVMScript has no use for protobuf
 
-        return onnx.parse(source, mesh.meshes, options)
-    return tvmscript.parse(bytes(source.content), mesh.meshes, options)
+        module = onnx.parse(source, mesh.meshes, options, limits)
+    else:
+        module = tvmscript.parse(bytes(source.content), mesh.meshes, options, limits)
+    check_extent(module, limits)
+    return module
 
 
 @dataclass(frozen=True)
@@ -103,10 +111,11 @@ def compile_module(
     mesh: MeshConfig | None,
     target: str,
     options: CompileOptions,
+    limits: Limits = DEFAULT_LIMITS,
     observer: Callable[[StageReport], None] | None = None,
 ) -> bytes:
     """The artifact, as a zip file. `target` is a full name. Raises `CompileError` if the request is at fault."""
-    results = run_passes(source, mesh or MeshConfig(), target, options)
+    results = run_passes(source, mesh or MeshConfig(), target, options, limits)
     for name in STAGES:
         started = time.perf_counter()
         try:

@@ -2,16 +2,23 @@
 
 import io
 import os
+import stat
 import struct
 import weakref
 import zipfile
 import zlib
+from collections.abc import KeysView
+from pathlib import PureWindowsPath
 from typing import BinaryIO, NamedTuple
 
 from shardforge.mapping import map_file
 
 DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, OverflowError, RuntimeError, ValueError)
 """What reading a broken zip may raise."""
+
+_MOST_GROWTH = 100
+_SPARE_BYTES = 64 << 20
+"""A zip may unpack to so many times its size, and so many bytes more. The compiler's own are not compressed at all."""
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra fields
 
@@ -35,7 +42,19 @@ class Archive:
             self._descriptor = os.dup(source.fileno())
             weakref.finalize(self, os.close, self._descriptor)
         with zipfile.ZipFile(source) as directory:
-            self._entries = {entry.filename: entry for entry in directory.infolist()}
+            entries = directory.infolist()
+        self._entries = {entry.filename: entry for entry in entries}
+        for entry in entries:
+            if self._entries[entry.filename] is not entry:
+                raise ValueError(f"it has two files named {entry.filename!r}")
+            _check_plain(entry)
+        unpacked = sum(max(entry.file_size, entry.compress_size) for entry in entries)
+        if unpacked > (most := _MOST_GROWTH * len(self.content) + _SPARE_BYTES):
+            raise ValueError(f"it would unpack to {unpacked} bytes, and the limit for a zip of its size is {most}")
+
+    @property
+    def names(self) -> KeysView[str]:
+        return self._entries.keys()
 
     def entry(self, name: str) -> memoryview:
         """An entry's content, unchecked. Raises KeyError if there is none."""
@@ -46,7 +65,10 @@ class Archive:
         if entry.compress_type == zipfile.ZIP_STORED:
             return stored
         if entry.compress_type == zipfile.ZIP_DEFLATED:
-            return memoryview(zlib.decompress(stored, -zlib.MAX_WBITS))
+            content = zlib.decompressobj(-zlib.MAX_WBITS).decompress(stored, entry.file_size + 1)
+            if len(content) != entry.file_size:
+                raise ValueError(f"{name} does not unpack to the {entry.file_size} bytes that the zip states")
+            return memoryview(content)
         raise ValueError(f"{name} is compressed by another method than deflate")
 
     def has_crc(self, name: str, content: memoryview) -> bool:
@@ -58,3 +80,12 @@ class Archive:
             return None
         status = os.fstat(self._descriptor)
         return Stamp(status.st_size, status.st_mtime_ns)
+
+
+def _check_plain(entry: zipfile.ZipInfo) -> None:
+    """Nothing is unpacked by name here, but whoever deploys an artifact that loads may well unzip it."""
+    path = PureWindowsPath(entry.orig_filename)  # which knows both kinds of separator, and drives
+    if path.anchor or ".." in path.parts:
+        raise ValueError(f"the name {entry.orig_filename!r} leads out of its folder")
+    if stat.S_IFMT(entry.external_attr >> 16) not in (0, stat.S_IFREG, stat.S_IFDIR):
+        raise ValueError(f"{entry.filename!r} is a link or a device, not a file")

@@ -31,12 +31,14 @@ class Artifact:
         self._checked: dict[str, memoryview] = {}
         try:
             self.manifest: dict[str, Any] = json.loads(bytes(manifest))
-            is_newer = self.manifest["format_version"] > FORMAT_VERSION
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
-            raise ArtifactError("this is no Shardforge artifact: its manifest.json has no format version") from None
-        if is_newer:
+            version = self.manifest["format_version"]
+        except (ValueError, KeyError, TypeError, RecursionError):
+            version = None
+        if type(version) is not int or version < 1:
+            raise ArtifactError("this is no Shardforge artifact: its manifest.json has no format version")
+        if version > FORMAT_VERSION:
             raise ArtifactError(
-                f"the artifact has format version {self.manifest['format_version']}, but this Shardforge reads "
+                f"the artifact has format version {version}, but this Shardforge reads "
                 f"up to version {FORMAT_VERSION}: upgrade Shardforge"
             )
         try:
@@ -77,6 +79,12 @@ class Artifact:
         except OSError as error:
             unfinished.unlink(missing_ok=True)
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+    def verify(self) -> None:
+        """Checks each file that the manifest lists. One that was taken out, as a header may be, fails only a `read`."""
+        for name in self.info.files:
+            if name in self._archive.names:
+                self.view(name)
 
     def read(self, name: str) -> bytes:
         """One of the files that the manifest lists, checked against its checksum."""

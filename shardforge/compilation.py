@@ -58,16 +58,23 @@ def compile(
     """Compile a module, with no server. `observer` is told of each stage as it ends.
 
     A `str` is the module's text; name a file with a `pathlib.Path`, as an ONNX model with external data must be.
-    Raises `CompileError` for a fault in the module, the mesh, the target or the options.
+    Raises `CompileError` for a fault in the module, the mesh, the target or the options, and for a module that is
+    past one of the limits, which SHARDFORGE_MAX_* variables set.
     """
     request = resolve_request(source, mesh, target, options)
     found = importlib.util.find_spec("compiler")
     if found and found.origin and not Path(found.origin).with_name("fingerprint.py").exists():
         raise ImportError(f"{found.origin} hides Shardforge's package `compiler`: rename it, or compile on a server")
+    from compiler.limits import Limits
     from compiler.pipeline import compile_module
 
     data = compile_module(
-        request.source, mesh=request.mesh, target=request.target, options=request.options, observer=observer
+        request.source,
+        mesh=request.mesh,
+        target=request.target,
+        options=request.options,
+        limits=Limits.from_environment(os.environ),
+        observer=observer,
     )
     return Artifact(data)
 

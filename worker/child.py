@@ -20,6 +20,7 @@ from api_schemas.manifest import Manifest
 from api_schemas.sources import Source
 from api_schemas.targets import TARGETS
 from compiler.fingerprint import fingerprint_for
+from compiler.limits import DEFAULT_LIMITS, Limits
 from compiler.pipeline import StageReport, compile_module, warm_up
 from worker import messages
 from worker.failures import OUT_OF_MEMORY_STATUS, bug, out_of_memory
@@ -42,10 +43,11 @@ def main(memory_bytes: int, dump_bytes: int) -> None:
         reply(StageEnded(StageTiming(name=report.name, seconds=report.seconds), _capped_dump(report, dump_bytes)))
 
     def serve(task: Task) -> None:
-        artifact, result = _compile(task.spec, _receive_source(task), observe, memory_bytes)
+        artifact, result = _compile(task.spec, _receive_source(task), observe, memory_bytes, limits)
         grown = _address_space() - len(artifact) - warm_size > memory_bytes * _SPENT_AT_SHARE_OF_MEMORY
         reply(Outcome(result, len(artifact), spent=grown or result.failure not in (None, "module")), artifact)
 
+    limits = Limits.from_environment(os.environ)
     warm_up()
     importlib.import_module("compiler.frontend.onnx")  # which the pipeline leaves until a model comes
     ready = Ready({target: fingerprint_for(target) for target in TARGETS})
@@ -63,11 +65,17 @@ def _receive_source(task: Task) -> Source:
 
 
 def _compile(
-    spec: BuildSpec, source: Source, observe: Callable[[StageReport], None], memory_bytes: int
+    spec: BuildSpec,
+    source: Source,
+    observe: Callable[[StageReport], None],
+    memory_bytes: int,
+    limits: Limits = DEFAULT_LIMITS,
 ) -> tuple[bytes, Result]:
     """The artifact is empty if there is none."""
     try:
-        artifact = compile_module(source, mesh=spec.mesh, target=spec.target, options=spec.options, observer=observe)
+        artifact = compile_module(
+            source, mesh=spec.mesh, target=spec.target, options=spec.options, limits=limits, observer=observe
+        )
         return artifact, Result(_warnings(artifact))
     except CompileError as error:
         return b"", Result(error.diagnostics, "module")

@@ -5,9 +5,12 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from api_schemas.targets import CPU_TARGETS, TARGETS
 from compiler.fingerprint import has_cuda_tools
+from compiler.limits import Limits
 
 
-class WorkerSettings(BaseSettings):
+class WorkerSettings(Limits, BaseSettings):
+    """The limits on modules are here to be checked as the worker starts. Its child reads the same variables."""
+
     model_config = SettingsConfigDict(env_prefix="SHARDFORGE_", env_ignore_empty=True, frozen=True)
 
     compile_seconds: float = Field(default=600, gt=0, allow_inf_nan=False)

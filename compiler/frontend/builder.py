@@ -18,6 +18,7 @@ from compiler.ir.placement import Placement
 from compiler.ir.scalar import Buffer, Expr, at_most, const
 from compiler.ir.shapes import MAX_RANK, Shape, shape_text
 from compiler.ir.stages import Cache, Origin, Require, Step
+from compiler.limits import too_many_dimensions
 from compiler.ops.layout import identity
 from compiler.ops.registry import Op
 from compiler.ops.tensor import Check, compute, name_stages, require
@@ -196,13 +197,15 @@ class FunctionBuilder:
 
 def check_shape(shape: Shape) -> None:
     if len(shape) > MAX_RANK:
-        raise UserError(f"a tensor has at most {MAX_RANK} dimensions, not {len(shape)}", "merge some with R.reshape")
+        raise too_many_dimensions(len(shape))
     if any(len(str(size)) > _LONGEST_SIZE for size in shape):
         raise UserError("a size of the result is too complicated", "pin the shapes that it depends on, with --shape")
     if any(interval(size)[1] < 0 for size in shape):
         raise UserError(f"the shape {shape_text(shape)} has a negative size", "sizes are zero or more")
     if math.prod(max(1, interval(size)[0]) for size in shape) > MAX_ELEMENTS:
-        raise UserError(f"a tensor of shape {shape_text(shape)} is too large", "it may hold at most 2**56 elements")
+        raise UserError(
+            f"a tensor of shape {shape_text(shape)} is too large: the limit is 2**56 elements", "check its sizes"
+        )
 
 
 def _scalar(value: float, dtype: DType) -> Buffer:

@@ -105,6 +105,7 @@ def load(
         if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
             raise ValueError(f"threads must be a number from 1 to {_MOST_THREADS}, not {threads!r}")
         artifact = artifact_or_path if isinstance(artifact_or_path, Artifact) else Artifact.open(artifact_or_path)
+        artifact.verify()
         if artifact.info.target in CUDA_TARGETS:
             if transport != "threads":
                 raise ValueError("a CUDA artifact runs all its ranks in one process, so it cannot be loaded under MPI")

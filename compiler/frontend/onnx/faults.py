@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from api_schemas.diagnostics import CompileError, Diagnostic
 from compiler.errors import Location, UserError
 from compiler.frontend.onnx.file import DataFileError
+from compiler.limits import LimitError
 
 _MOST_PLACES = 10
 """A cause is listed for so many nodes, so that one that is in every layer does not bury the others."""
@@ -24,6 +25,8 @@ class Faults:
             self._places[error.message, error.hint] = {None: None}
         except UserError as error:
             self._places.setdefault((f"{subject}: {error.message}", error.hint), {})[location] = None
+            if isinstance(error, LimitError):
+                self.raise_any()
 
     def raise_any(self) -> None:
         if self._places:

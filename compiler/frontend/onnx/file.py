@@ -131,6 +131,8 @@ def _parse(file: memoryview) -> onnx.ModelProto:
         model.ParseFromString(structure := _without_data(file, "model", top, depth=0))
         _model_with_checked_names().FromString(structure)
     except (onnx_wire.Malformed, DecodeError, UnicodeDecodeError) as error:
+        if "MaxDepth" in str(error):
+            raise _too_deep() from None
         raise UserError(f"the ONNX file is corrupt: {error}", _FETCH_AGAIN) from None
     # A file that is cut between two fields is still a message. The opsets come after the graph.
     if not model.HasField("graph"):
@@ -138,6 +140,11 @@ def _parse(file: memoryview) -> onnx.ModelProto:
     if not model.opset_import:
         raise UserError("the ONNX file is truncated, or too old: it names no opset", _FETCH_AGAIN)
     return model
+
+
+def _too_deep() -> UserError:
+    limit = f"protobuf's limit is {onnx_wire.MOST_NESTING} messages, and a subgraph takes three"
+    return UserError(f"the ONNX file's graphs are nested too deeply: {limit}", "merge some of them")
 
 
 @functools.cache
@@ -156,7 +163,7 @@ def _model_with_checked_names() -> Any:
 def _without_data(file: memoryview, message: str, fields: list[onnx_wire.Field], depth: int) -> bytes:
     """The message encoded anew, with a reference in place of each large tensor's data."""
     if depth > onnx_wire.MOST_NESTING:
-        raise onnx_wire.Malformed("its graphs are nested too deeply")
+        raise _too_deep()
     if message == "tensor":
         return _tensor_without_data(file, fields)
     pieces: list[bytes | memoryview] = []

@@ -28,9 +28,6 @@ from compiler.frontend.onnx.registry import UNOFFICIAL, Converter, Subgraph, Val
 from compiler.frontend.onnx.tracer import Source, Tracer
 from compiler.ir.scalar import Buffer, Const
 
-_DEEPEST_CALL = 32
-_MOST_NODES = 1_000_000
-
 
 class Faulty(Enum):
     FAULTY = "a value whose fault has been reported"
@@ -49,7 +46,6 @@ class Scope:
     """What the names of nodes and values start with: the calls around them."""
     caller: Location | None = None
     """In the body of one of ONNX's own ops: the model's node, which takes the blame."""
-    depth: int = 0
 
     def inner(self) -> Scope:
         return dataclasses.replace(self, values=self.values.new_child())
@@ -58,9 +54,6 @@ class Scope:
 class GraphReader:
     def __init__(self, tracer: Tracer, faults: Faults) -> None:
         self._tracer, self._faults = tracer, faults
-        functions = tracer.file.model.functions
-        self._functions = {(schemas.domain_of(each.domain), each.name, each.overload): each for each in functions}
-        self._count = itertools.count()
         self.by_node: dict[str, tuple[Buffer, ...]] = {}
         """What a node's name stands for in a mesh config: its weight, or else its outputs."""
 
@@ -91,6 +84,10 @@ class GraphReader:
             self._tracer.builder.label(scope.prefix + name, value)
 
     def _read_nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
+        with self._tracer.budget.reading(nodes):
+            self._read_in_order(nodes, scope)
+
+    def _read_in_order(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
         names = [scope.prefix + (node.name or f"{node.op_type}_{number}") for number, node in enumerate(nodes)]
         order, cycles = in_order(nodes)
         for cycle in cycles:
@@ -99,8 +96,7 @@ class GraphReader:
         on_cycles = {name for cycle in cycles for number in cycle for name in nodes[number].output}
         scope.values.update(dict.fromkeys(on_cycles, FAULTY))
         for number in order:
-            if next(self._count) > _MOST_NODES:
-                raise UserError(f"with its functions inlined, the model has more than {_MOST_NODES} nodes")
+            self._tracer.budget.spend()
             node, results = schemas.with_references(nodes[number], scope.attributes), list[Value | Faulty]()
             with self._faults.at(location := scope.caller or Location(node=names[number]), node.op_type):
                 if twice := [name for name in node.output if name in scope.values.maps[0] and name not in on_cycles]:
@@ -112,7 +108,7 @@ class GraphReader:
     def _read_node(self, proto: NodeProto, scope: Scope, location: Location) -> Sequence[Value | Faulty]:
         """Gives nothing if an input is faulty."""
         domain = schemas.domain_of(proto.domain)
-        local = self._functions.get((domain, proto.op_type, proto.overload))
+        local = self._tracer.budget.function_of(proto)
         if local is None and domain not in scope.opsets:
             raise UserError(f"the model imports no opset for the domain {proto.domain or 'ai.onnx'!r}")
         opset = scope.opsets.get(domain, 1)
@@ -180,7 +176,7 @@ class GraphReader:
         attributes = {attribute.name: schemas.attribute_value(attribute) for attribute in proto.attribute}
         for name, graph in attributes.items():
             if isinstance(graph, GraphProto):
-                attributes[name] = Subgraph(partial(self._run, node, graph, scope), len(graph.output))
+                attributes[name] = Subgraph(partial(self._run, node, graph, scope), graph)
         traced = converter(node, inputs, attributes)[: node.outputs]
         if len(traced) < node.outputs:
             raise UserError(f"it has {node.outputs} outputs, but only {len(traced)} can be computed")
@@ -208,8 +204,6 @@ class GraphReader:
     def _call(
         self, function: FunctionProto, proto: NodeProto, inputs: Sequence[Value | Faulty | None], outer: Scope
     ) -> list[Value | Faulty]:
-        if outer.depth == _DEEPEST_CALL:
-            raise UserError(f"functions call one another more than {_DEEPEST_CALL} deep", "they must not be recursive")
         if len(inputs) > len(function.input) or any(proto.output[len(function.output) :]):
             raise UserError(
                 f"the function takes {len(function.input)} inputs, and gives {len(function.output)} outputs"
@@ -220,7 +214,6 @@ class GraphReader:
             attributes={each.name: each for each in (*function.attribute_proto, *proto.attribute)},
             prefix=outer.prefix,
             caller=outer.caller,
-            depth=outer.depth + 1,
         )
         self._read_nodes(function.node, scope)
         pairs = zip(function.output, proto.output, strict=False)

@@ -20,9 +20,10 @@ from compiler.frontend.options import check_names, is_weight
 from compiler.ir.graph import Module, Port
 from compiler.ir.index import Symbol
 from compiler.ir.node import find
+from compiler.limits import DEFAULT_LIMITS, Limits
 
 
-def parse(source: Source, meshes: Sequence[Mesh], options: CompileOptions) -> Module:
+def parse(source: Source, meshes: Sequence[Mesh], options: CompileOptions, limits: Limits = DEFAULT_LIMITS) -> Module:
     """Raises `CompileError` with every fault that it finds."""
     file, faults = ModelFile(source), Faults()
     graph, scope = file.model.graph, Scope(opsets_of(file.model.opset_import))
@@ -31,7 +32,7 @@ def parse(source: Source, meshes: Sequence[Mesh], options: CompileOptions) -> Mo
     inputs = [each for each in graph.input if each.name not in initializers]
     check_names(options, [each.name for each in inputs])
     sizes = Sizes(options.shapes, inputs)
-    tracer = Tracer(file, sizes.new_symbol)
+    tracer = Tracer(file, sizes.new_symbol, limits)
 
     params = []
     for declared in inputs:

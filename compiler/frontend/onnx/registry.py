@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from onnx import GraphProto
+
 from compiler.errors import UserError
 from compiler.frontend.onnx.node import Node
 from compiler.ops.tensor import Tensor
@@ -34,7 +36,11 @@ class Subgraph:
 
     run: Callable[[Sequence[Value]], list[Value]]
     """Adds its nodes to the function once more, for these inputs."""
-    outputs: int
+    graph: GraphProto
+
+    @property
+    def outputs(self) -> int:
+        return len(self.graph.output)
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,14 @@ from onnx import TensorProto
 
 from compiler.errors import Location, UserError
 from compiler.frontend.builder import FunctionBuilder, check_shape
+from compiler.frontend.onnx.budget import Budget
 from compiler.frontend.onnx.dtypes import FOUR_BIT, dtype_of
 from compiler.frontend.onnx.file import ModelFile
 from compiler.frontend.onnx.folding import Folder, is_known
 from compiler.frontend.onnx.measuring import Measurer
 from compiler.ir.index import Symbol
 from compiler.ir.scalar import Buffer, Expr, const
+from compiler.limits import Limits
 from compiler.ops.quantization import unpack_bits
 from compiler.ops.tensor import Tensor, compute
 
@@ -29,8 +31,9 @@ class Source:
 
 
 class Tracer:
-    def __init__(self, file: ModelFile, new_symbol: Callable[[str], Symbol]) -> None:
+    def __init__(self, file: ModelFile, new_symbol: Callable[[str], Symbol], limits: Limits) -> None:
         self.file = file
+        self.budget = Budget(limits, file.model.functions)
         self.builder = FunctionBuilder("main", None)
         self.folder = Folder(self.builder.array_of)
         self.measurer = Measurer(self.builder, new_symbol)

@@ -5,36 +5,54 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from compiler.errors import UserError
-
-MAX_CALL_DEPTH = 32
-MAX_INLINED_NODES = 1_000_000
-"""Calls that nest multiply, so a few lines could describe more ops than any memory holds."""
+from compiler.frontend.tvmscript.values import FunctionValue
+from compiler.frontend.tvmscript.weighing import Scales, Weight
+from compiler.limits import Limits
 
 _FRAGMENT_ATTRIBUTES = {"Primitive", "Composite", "Codegen"}
 
 
 class CallStack:
-    """The functions that are being inlined. One serves a whole module."""
+    """The functions that are being inlined. One serves a whole module.
 
-    def __init__(self) -> None:
+    Calls that nest multiply, so a few lines could describe more ops than any memory holds.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._scales = Scales(limits.max_call_depth)
         self._active: list[ast.FunctionDef] = []
-        self._nodes_left = MAX_INLINED_NODES
+        self._spent = Weight()
 
     @property
     def prefix(self) -> str:
         """What sets the names of the innermost function apart from its callers'."""
         return "".join(f"{tree.name}." for tree in self._active)
 
+    def admit(self, function: FunctionValue) -> None:
+        """Counts a public function, and refuses it ahead of time if its calls would go past a limit."""
+        self._spent += Weight(ops=self._scales.own(function.tree).ops)
+        self._check(self._spent + self._scales.callees(function.tree, function.scope))
+
+    def count(self, tree: ast.FunctionDef | ast.Lambda) -> None:
+        """Counts one call of a function or a helper."""
+        self._spent += self._scales.own(tree)
+        self._check(self._spent)
+
+    def _check(self, weight: Weight) -> None:
+        hint = "compile it in parts"
+        self._limits.check("max_ops", weight.ops, "with its calls inlined, the module has too many ops", hint)
+        fault = "the module is too large once its calls are inlined"
+        self._limits.check("max_inlined_nodes", weight.nodes, fault, hint)
+
     @contextmanager
     def entering(self, tree: ast.FunctionDef) -> Iterator[None]:
         if tree in self._active:
             cycle = " -> ".join(each.name for each in (*self._active[self._active.index(tree) :], tree))
             raise UserError(f"recursion is not supported: {cycle}", "calls are inlined, so write the repeats out")
-        if len(self._active) >= MAX_CALL_DEPTH:
-            raise UserError(f"calls nest more than {MAX_CALL_DEPTH} deep", "merge some of the functions")
-        if self._nodes_left < 0:
-            raise UserError("the module is too large once its calls are inlined", "compile it in parts")
-        self._nodes_left -= sum(1 for _ in ast.walk(tree))
+        hint = "merge some of the functions"
+        self._limits.check("max_call_depth", len(self._active) + 1, "calls nest too deeply", hint)
+        self.count(tree)
         self._active.append(tree)
         try:
             yield

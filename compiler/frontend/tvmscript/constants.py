@@ -10,6 +10,8 @@ from compiler.errors import UserError
 from compiler.frontend.tvmscript.evaluator import Builtins, Evaluator
 from compiler.frontend.tvmscript.values import Constant, Dotted, TensorType, describe
 from compiler.ir.dtypes import DType
+from compiler.ir.shapes import MAX_RANK
+from compiler.limits import too_many_dimensions
 
 CONSTANTS = Builtins()
 
@@ -47,6 +49,11 @@ def _numpy_array(_: Evaluator, value: object, dtype: DType | Dotted | None = Non
 def _as_array(value: object) -> NDArray[Any]:
     if isinstance(value, NumpyArray):
         return value.array
+    rank, first = 0, value
+    while isinstance(first, tuple) and first:
+        rank, first = rank + 1, first[0]
+    if rank > MAX_RANK:
+        raise too_many_dimensions(rank)
     try:
         array = np.array(value) if _holds_numbers(value) else None
     except (ValueError, OverflowError):

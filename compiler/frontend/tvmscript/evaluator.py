@@ -12,7 +12,7 @@ from typing import Any, ClassVar, TypeVar
 from compiler.errors import Location, UserError, suggestion
 from compiler.frontend.tvmscript.arguments import read_arguments
 from compiler.frontend.tvmscript.report import Report
-from compiler.frontend.tvmscript.source import Source
+from compiler.frontend.tvmscript.source import NUMBER_TOO_LARGE, Source
 from compiler.frontend.tvmscript.values import (
     POISON,
     ConstantTable,
@@ -37,8 +37,6 @@ _ARITHMETIC: dict[type[ast.AST], Callable[..., Any]] = {
 }  # fmt: skip
 _MAX_TERMS = 64
 _MAX_SIZE_DEPTH = 32
-_SPARE_ITEMS = 1 << 16
-"""How many more items than the text has characters one nest of tuples may hold."""
 
 
 class Builtins(dict[str, Callable[..., Any]]):
@@ -80,7 +78,7 @@ class Evaluator:
         except RecursionError:
             if outer is not None:
                 raise
-            self.report.error(UserError("this is nested too deeply", "flatten it", self.location))
+            self.report.error(UserError("this is nested too deeply for Python's stack", "flatten it", self.location))
         finally:
             self._node = outer
 
@@ -132,7 +130,10 @@ class Evaluator:
 
     def _sequence(self, nodes: Iterable[ast.expr]) -> tuple[object, ...]:
         values: list[object] = []
+        most = self.source.length + self.source.limits.max_folded_items
         for node in nodes:
+            if len(values) > most:
+                break
             if not isinstance(node, ast.Starred):
                 values.append(self.evaluate(node))
             elif isinstance(inner := self.evaluate(node.value), ShapeValue):
@@ -142,11 +143,12 @@ class Evaluator:
             else:
                 raise UserError(f"cannot unpack {describe(inner)}", "only tuples and shapes have items")
         # Nests share their parts, so a few lines could describe more items than any walk can visit.
-        pending, most = list(values), self.source.length + _SPARE_ITEMS
+        pending = list(values)
         for item in pending:
             pending += _parts(item)
             if len(pending) > most:
-                raise UserError(f"this holds more than {most} items in all", "pass large data as a parameter")
+                fault = "this constant has too many items beyond those that the text spells out"
+                raise self.source.limits.refusal("max_folded_items", fault, "pass large data as a parameter")
         return tuple(values)
 
     @staticmethod
@@ -202,7 +204,7 @@ class Evaluator:
                 bounded(float(operands[0]) ** operands[1])  # type: ignore[arg-type, operator]
             return bounded(_ARITHMETIC[op](*operands))
         except ArithmeticError:
-            raise UserError("this number is too large", "integers must fit in 64 bits") from None
+            raise UserError(*NUMBER_TOO_LARGE) from None
 
     def call(self, callee: object, args: Sequence[ast.expr], keywords: Sequence[ast.keyword]) -> object:
         given = self.evaluate_arguments(args, keywords)
@@ -264,11 +266,12 @@ def bounded(value: _Value) -> _Value:
         raise UserError("the result is not a real number", "check the sign of the base")
     if isinstance(value, int | Symbolic):
         if any(abs(coefficient) >= 2**64 for _, coefficient in terms(value)):
-            raise UserError("this number is too large", "integers must fit in 64 bits")
+            raise UserError(*NUMBER_TOO_LARGE)
         if isinstance(value, Symbolic) and (
             sum(1 + len(monomial) for monomial, _ in terms(value)) > 4 * _MAX_TERMS
             or value.depth > _MAX_SIZE_DEPTH
             or len(str(value)) > 64 * _MAX_TERMS
         ):
-            raise UserError("this size is too complicated", "pass it as a parameter instead")
+            most = f"{4 * _MAX_TERMS} factors, {_MAX_SIZE_DEPTH} levels and {64 * _MAX_TERMS} characters"
+            raise UserError(f"this size is too complicated: the limit is {most}", "pass it as a parameter instead")
     return value

@@ -24,6 +24,7 @@ from compiler.frontend.tvmscript.source import Source
 from compiler.frontend.tvmscript.tir import read_kernel_entry
 from compiler.frontend.tvmscript.values import ConstantTable, Dotted, FunctionValue, Helper, ModuleValue, SymbolName
 from compiler.ir.graph import Function, Module
+from compiler.limits import DEFAULT_LIMITS, Limits
 
 KNOWN_NAMES = {
     name: Dotted.of(name) for name in ("I", "R", "T", "tvm", "relax", "te", "topi", "np", "TypeVar", "float")
@@ -31,12 +32,14 @@ KNOWN_NAMES = {
 _TOP_LEVEL = Builtins(LITERALS | CONSTANTS)
 
 
-def parse(content: str | bytes, meshes: Sequence[Mesh], options: CompileOptions) -> Module:
+def parse(
+    content: str | bytes, meshes: Sequence[Mesh], options: CompileOptions, limits: Limits = DEFAULT_LIMITS
+) -> Module:
     """The graph of each public function. `meshes` replace the module's own, by index."""
-    reader = ModuleReader(Source(content))
+    reader = ModuleReader(Source(content, limits))
     reader.read_block(reader.source.statements)
     meshes = (*meshes, *reader.meshes[len(meshes) :])
-    calls = CallStack()
+    calls = CallStack(limits)
     functions = [_read_public(reader, each, meshes, options, calls) for each in reader.entry_points()]
     reader.report.raise_errors()
     if not functions:
@@ -53,6 +56,8 @@ def _read_public(
     builder = FunctionBuilder(function.tree.name, outer.source.location(function.tree))
     if function.is_kernel:
         return read_kernel_entry(outer, function, builder, options)
+    with outer.at(function.tree):
+        calls.admit(function)
     return read_entry(RelaxReader(outer, meshes, builder, calls), function.tree, options)
 
 
@@ -141,9 +146,10 @@ def _global_infos(reader: ModuleReader, global_infos: dict[str, object]) -> None
 
 
 @_TOP_LEVEL.define("I.Range")
-def _range(_: ModuleReader, begin: int, end: int) -> tuple[int, ...]:
+def _range(reader: ModuleReader, begin: int, end: int) -> tuple[int, ...]:
     if end - begin > MAX_DEVICES:
-        raise UserError(f"a mesh holds at most {MAX_DEVICES} devices, not {end - begin}", "use a smaller mesh")
+        fault = f"the mesh has {end - begin} devices"
+        raise reader.source.limits.refusal("max_devices", fault, "use a smaller mesh")
     return tuple(range(begin, end))
 
 

@@ -63,7 +63,7 @@ class RelaxReader(FunctionReader):
         self.meshes = meshes
         self.builder = builder
         self.attributes: dict[str, object] = {}
-        self._calls = calls
+        self.calls = calls
 
     # Statements
 
@@ -192,7 +192,7 @@ class RelaxReader(FunctionReader):
     def assign(self, target: ast.expr, value: object) -> None:
         super().assign(target, value)
         if isinstance(target, ast.Name):
-            self.builder.label(self._calls.prefix + target.id, value)
+            self.builder.label(self.calls.prefix + target.id, value)
 
     # Expressions
 
@@ -276,11 +276,9 @@ class RelaxReader(FunctionReader):
         if len(args) > len(names) or sorted([*given, *kwargs]) != sorted(names):
             came = f"{len(args)} arguments" + "".join(f" and {name}" for name in kwargs)
             raise UserError(f"{tree.name} takes ({', '.join(names)}), but got {came}", "pass each parameter once")
-        callee = RelaxReader(
-            Evaluator(self.source, self.report, function.scope), self.meshes, self.builder, self._calls
-        )
+        callee = RelaxReader(Evaluator(self.source, self.report, function.scope), self.meshes, self.builder, self.calls)
         callee.symbols.update(function.symbols)
-        with self._calls.entering(tree):
+        with self.calls.entering(tree):
             return callee._inline(tree, tuple((given | dict(kwargs))[name] for name in names), self.location)
 
     def _inline(self, tree: ast.FunctionDef, arguments: tuple[object, ...], call: Location | None) -> object:

@@ -31,6 +31,7 @@ from compiler.ir.index import Index, Symbolic
 from compiler.ir.placement import Placement
 from compiler.ir.scalar import Buffer, Expr, at_most, index_value, select
 from compiler.ir.shapes import MAX_RANK, Shape
+from compiler.limits import too_many_dimensions
 from compiler.ops.tensor import Indices, compute
 
 RELAX = Builtins(LITERALS | CONSTANTS)
@@ -81,7 +82,7 @@ def as_type(value: object) -> Type:
 
 def _sizes(context: Context, sizes: Sizes | None, ndim: int) -> tuple[Size | None, ...] | None:
     if sizes is None and ndim > MAX_RANK:
-        raise UserError(f"a tensor has at most {MAX_RANK} dimensions, not {ndim}", "merge some with R.reshape")
+        raise too_many_dimensions(ndim)
     if sizes is None:
         return (None,) * ndim if ndim >= 0 else None
     if ndim not in (-1, len(sizes)):

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from api_schemas.diagnostics import CompileError, Diagnostic
 from compiler.errors import UserError
+from compiler.limits import LimitError
 
 MAX_DIAGNOSTICS = 200
 
@@ -29,11 +30,12 @@ class Report:
             self._excuse = outer
 
     def error(self, error: UserError) -> None:
-        if self._excuse:
+        is_final = isinstance(error, LimitError)
+        if self._excuse and not is_final:
             self.warn(UserError(error.message, self._excuse, error.location))
             return
         self._errors[error.diagnostic()] = None
-        if len(self._errors) >= MAX_DIAGNOSTICS:
+        if is_final or len(self._errors) >= MAX_DIAGNOSTICS:
             self.raise_errors()
 
     def warn(self, warning: UserError) -> None:

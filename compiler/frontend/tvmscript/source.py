@@ -6,8 +6,9 @@ import re
 import warnings
 
 from compiler.errors import Location, UserError
+from compiler.limits import DEFAULT_LIMITS, LimitError, Limits
 
-MAX_NESTING = 150
+NUMBER_TOO_LARGE = "this number is too large: the limit is 64 bits", "no integer in a module may need more than 64 bits"
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -15,6 +16,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_PARSER_TOO_DEEP = ("too many nested", "too many levels")
 _TYPE_PARAMETERS = re.compile(r"^([ \t]*(?:def|class)[ \t]+\w+[ \t]*)(\[[\w \t,:.]*\])", re.MULTILINE)
 _AFTER_DECORATOR = re.compile(r"@.*\n([ \t]+)(?:class|def)\b")
 _FIRST_CODE_INDENT = re.compile(r"^([ \t]*)[^ \t#\n]", re.MULTILINE)
@@ -23,7 +25,8 @@ _FIRST_CODE_INDENT = re.compile(r"^([ \t]*)[^ \t#\n]", re.MULTILINE)
 class Source:
     """A parsed text. `type_parameters` are the names in any `def f[n, m](...)`, which Python 3.11 cannot parse."""
 
-    def __init__(self, content: str | bytes) -> None:
+    def __init__(self, content: str | bytes, limits: Limits = DEFAULT_LIMITS) -> None:
+        self.limits = limits
         text = _decode(content) if isinstance(content, bytes) else content
         text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
         self.length = len(text)
@@ -50,29 +53,42 @@ class Source:
         offset -= self._first_line_shift * (line == 1)
         return self._at(line, 1 + (offset if text.isascii() else len(text.encode()[:offset].decode(errors="ignore"))))
 
+    def too_deep_in(self, tree: ast.AST) -> ast.AST | None:
+        """A node that lies beyond the limit on nesting."""
+        pending, deepest = [(tree, 0)], self.limits.max_nesting
+        while pending:
+            node, depth = pending.pop()
+            if depth > deepest and isinstance(node, ast.expr | ast.stmt):
+                return node
+            pending += [(child, depth + 1) for child in ast.iter_child_nodes(node)]
+        return None
+
+    def too_deep(self, location: Location | None = None) -> LimitError:
+        hint = "give some of its parts names of their own"
+        return self.limits.refusal("max_nesting", "the text is nested too deeply", hint, location)
+
     def _at(self, line: int, column: int) -> Location:
         line = max(1, min(line, len(self._lines)))
         return Location(line, max(1, column), self._lines[line - 1].encode(errors="replace").decode())
 
     def _parse(self, text: str) -> ast.Module:
         hint = "a module is TVMScript, which has Python's syntax"
-        too_deep = "the text is nested too deeply", "give some of its parts names of their own"
         try:
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(text)
         except SyntaxError as error:
             place = self._at((error.lineno or 1) - self._added_lines, error.offset or 1)
+            if error.msg.startswith(_PARSER_TOO_DEEP):
+                raise self.too_deep(place) from None
+            if "integer string conversion" in error.msg:
+                raise UserError(*NUMBER_TOO_LARGE, place) from None
             raise UserError(error.msg, hint, place) from None
         except (RecursionError, MemoryError):
-            raise UserError(*too_deep, self._at(1, 1)) from None
+            raise self.too_deep(self._at(1, 1)) from None
         except ValueError:
             raise UserError("the module is not text", hint, self._at(1, 1)) from None
-        pending: list[tuple[ast.AST, int]] = [(tree, 0)]
-        while pending:
-            node, depth = pending.pop()
-            if depth > MAX_NESTING and isinstance(node, ast.expr | ast.stmt):
-                raise UserError(*too_deep, self.location(node))
-            pending += [(child, depth + 1) for child in ast.iter_child_nodes(node)]
+        if node := self.too_deep_in(tree):
+            raise self.too_deep(self.location(node))
         return tree
 
 

@@ -100,8 +100,12 @@ class FunctionReader(Evaluator):
         try:
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(text.strip(), mode="eval").body
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
+        except (RecursionError, MemoryError):
+            raise self.source.too_deep() from None
+        except (SyntaxError, ValueError):
             raise UserError(f"{describe(text)} is no size", 'write a name, or arithmetic such as "n * 2"') from None
+        if self.source.too_deep_in(tree):
+            raise self.source.too_deep()
         names = {}
         for node in ast.walk(tree):
             if self._node is not None:

@@ -10,6 +10,7 @@ from inspect import Parameter
 from typing import Protocol
 
 from compiler.errors import UserError
+from compiler.frontend.tvmscript.calls import CallStack
 from compiler.frontend.tvmscript.evaluator import Builtins, Evaluator
 from compiler.frontend.tvmscript.report import Report
 from compiler.frontend.tvmscript.source import Source
@@ -35,6 +36,7 @@ class Host(Protocol):
 
     source: Source
     report: Report
+    calls: CallStack
 
     def symbol(self, name: str) -> Index: ...
 
@@ -111,6 +113,7 @@ class HelperReader(Evaluator):
             raise UserError(f"recursion is not supported: {describe(helper)} calls itself", "write the repeats out")
         if next(self._calls_left, None) is None:
             raise UserError(f"one R.emit_te makes at most {_MAX_CALLS} calls of helpers", "split it into several")
+        self._host.calls.count(tree)
         callee = HelperReader(self._host, helper.scope, (*self._callers, tree), self._calls_left)
         try:
             bound = callee._signature(tree.args).bind(*args, **kwargs)

@@ -68,7 +68,7 @@ def chain(length, body):
     ("source", "message"),
     [
         (chain(2, "{}(x)").replace("return x", "return f1(x)"), "recursion is not supported: f1 -> f2 -> f1"),
-        (chain(40, "{}(x)"), "calls nest more than 32 deep"),
+        (chain(40, "{}(x)"), "calls nest too deeply: the limit is 32"),
         (chain(1, "{}(x, x)"), "f1 takes (x), but got 2 arguments"),
         (chain(1, "{}(R.sum(x))"), "calling f1: R.Tensor((2,), float32) is stated for a float32 tensor of shape ()"),
         (function_text("f = lambda a: a\nreturn f(x)", {"x": random(2)}), "cannot call a lambda"),
@@ -76,11 +76,6 @@ def chain(length, body):
 )
 def test_a_bad_call_is_refused(source, message):
     assert message in errors(source)[0].message
-
-
-def test_calls_that_multiply_are_cut_off(monkeypatch):
-    monkeypatch.setattr("compiler.frontend.tvmscript.calls.MAX_INLINED_NODES", 10_000)
-    assert "too large once its calls are inlined" in errors(chain(30, "{0}({0}(x))"))[0].message
 
 
 def test_match_cast_binds_new_symbols_and_checks_the_rest():

@@ -1,6 +1,9 @@
 """Loop and Scan, which are unrolled."""
 
+import math
 from collections.abc import Sequence
+
+from onnx import GraphProto
 
 from compiler.errors import UserError
 from compiler.frontend.onnx.node import Node
@@ -12,8 +15,6 @@ from compiler.ops.layout import squeeze
 from compiler.ops.operands import dimension
 from compiler.ops.slicing import part, stack
 from compiler.ops.tensor import Tensor
-
-MOST_TRIPS = 1024
 
 
 def _unknown(what: str) -> UserError:
@@ -27,9 +28,20 @@ def _known(node: Node, value: Value, what: str) -> int:
     return int(known.value)
 
 
-def _check_trips(count: int) -> None:
-    if count > MOST_TRIPS:
-        raise UserError(f"it runs more than {MOST_TRIPS} times", "loops are unrolled, so they must be short")
+def _trips_to_settle(body: GraphProto) -> float:
+    """After how many trips a Loop's condition can no longer change.
+
+    The body of a `for` loop gives back the condition that it got, or else a constant.
+    """
+    producers = {name: node for node in body.node for name in node.output}
+    name, inputs = body.output[0].name, [each.name for each in body.input]
+    while (node := producers.pop(name, None)) and node.op_type == "Identity" and node.input:
+        name = node.input[0]
+    if node:
+        return 1 if node.op_type == "Constant" else math.inf
+    if name in inputs:
+        return 0 if inputs.index(name) == 1 else math.inf
+    return 1
 
 
 def _stacked(trips: Sequence[Sequence[Value]], nth: int, axis: int = 0) -> Tensor:
@@ -50,9 +62,10 @@ def _loop(
         raise UserError(f"the body must give a condition and {len(carried)} values to carry")
     limit = None if count is None else _known(node, count, "the number of trips")
     holds: Value = full((), True, DType.BOOL) if condition is None else condition
+    settled = 0 if condition is None else _trips_to_settle(body.graph)
     while (limit is None or len(trips) < limit) and (condition is None or _known(node, holds, "the condition")):
-        _check_trips(len(trips) + 1)
-        holds, *outputs = body.run([full((), len(trips), DType.INT64), holds, *carried])
+        with node.tracer.budget.trip(len(trips), limit if limit and len(trips) >= settled else len(trips) + 1):
+            holds, *outputs = body.run([full((), len(trips), DType.INT64), holds, *carried])
         carried = outputs[: len(carried)]
         trips.append(outputs[len(carried) :])
     return *carried, *(_stacked(trips, nth) for nth in range(scanned))
@@ -84,7 +97,6 @@ def _scan(
     sizes = [x.shape[dim] for x, dim in zip(sources, dims, strict=True)]
     if (count := next((size for size in sizes if isinstance(size, int)), None)) is None:
         raise _unknown("the length of the scanned axis")
-    _check_trips(count)
     for size in sizes:
         node.require(same(size, count), f"the scanned axes have the sizes {count} and {size}", "they must be equal")
 
@@ -94,7 +106,8 @@ def _scan(
     trips = []
     for trip in range(count):
         items = [squeeze(part(x, dim, count - 1 - trip if back else trip, 1), (dim,)) for x, dim, back in walks]
-        outputs = body.run([*carried, *items])
+        with node.tracer.budget.trip(trip, count):
+            outputs = body.run([*carried, *items])
         carried = outputs[:states]
         trips.append(outputs[states:])
     axes = _one_each("scan_output_axes", scan_output_axes, scanned)

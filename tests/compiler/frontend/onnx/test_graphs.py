@@ -40,7 +40,9 @@ def test_functions_are_inlined_with_their_attributes():
 def test_a_recursive_function_is_refused():
     text = """(float[2] x) => (float y) { y = local.F(x) }
     <domain: "local", opset_import: ["local": 1]> F(a) => (c) { c = local.F(a) }"""
-    assert [message for _, message in refusals(model(text))] == ["F: functions call one another more than 32 deep"]
+    assert [message for _, message in refusals(model(text))] == [
+        "F: functions and subgraphs nest too deeply: the limit is 32 (SHARDFORGE_MAX_CALL_DEPTH)"
+    ]
 
 
 BRANCH = """(bool c, float[n] x) => (float y) {{

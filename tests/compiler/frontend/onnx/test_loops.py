@@ -28,7 +28,7 @@ def test_a_loop_ends_by_its_count_or_by_its_condition(count, start, trips):
 
 def test_a_loop_must_be_short_and_of_a_known_length():
     assert "number of trips must be known" in refusals(powers("given", "yes"))[0][1]
-    assert "more than 1024 times" in refusals(powers('""', "yes", limit=10**9))[0][1]
+    assert "too many times: the limit is 1024" in refusals(powers('""', "yes", limit=10**9))[0][1]
 
 
 def test_a_fault_in_a_body_is_reported_by_its_node():
