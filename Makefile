@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --extra cuda pyproject.toml
 
-.PHONY: demo serve test test-cuda test-models conformance lint bench bench-compile bench-gpu bench-load bench-models bench-record bench-service bench-sharding bench-sweep lock
+.PHONY: demo serve test test-cuda test-models test-thorough conformance lint bench bench-compile bench-gpu bench-load bench-models bench-record bench-service bench-sharding bench-sweep lock
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
@@ -14,6 +14,10 @@ serve: .venv/has-base
 
 test: .venv/has-dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+# Also the variants and the random examples that `make test` has no time for.
+test-thorough: .venv/has-dev
+	HYPOTHESIS_PROFILE=thorough $(MAKE) test ARGS="-m 'not gpu' $(ARGS)"
 
 # All the compiler's tests in the simulator. `make test` runs only a part of them there.
 test-cuda: .venv/has-dev

@@ -7,6 +7,9 @@ from typing import Literal
 
 from api_schemas.diagnostics import Diagnostic
 
+_LONGEST_COMPARED = 256
+"""Comparing two names takes quadratic time."""
+
 
 @dataclass(frozen=True)
 class Location:
@@ -37,5 +40,7 @@ class UserError(Exception):
 
 def suggestion(name: str, known: Iterable[str]) -> str | None:
     """A hint that names the known spellings nearest to `name`, if any is near."""
+    if len(name) > _LONGEST_COMPARED:
+        return None
     near = difflib.get_close_matches(name, sorted(known), n=3, cutoff=0.7)
     return f"did you mean {' or '.join(near)}?" if near else None

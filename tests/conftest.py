@@ -7,8 +7,9 @@ from tests import harness
 from tests.harness import CUDA, TARGET, TARGETS, Where
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck), max_examples=60
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck), max_examples=40
 )
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=120)
 settings.register_profile("soak", settings.get_profile("seeded"), derandomize=False, max_examples=1000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
