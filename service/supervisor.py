@@ -55,11 +55,21 @@ class Supervised:
         while True:
             started = time.monotonic()
             status = await self._process.wait()
-            lasted = time.monotonic() - started > _LONGEST_PAUSE_SECONDS
-            pause = _FIRST_PAUSE_SECONDS if lasted else min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            # Being killed is no sign that it cannot run, and its jobs are waiting.
+            could_run = status == -signal.SIGKILL or time.monotonic() - started > _LONGEST_PAUSE_SECONDS
+            pause = _FIRST_PAUSE_SECONDS if could_run else _longer(pause)
             logger.warning("%s ended with status %d, and starts again in %g s", self._name, status, pause)
+            self._process = await self._start_after(pause)
+
+    async def _start_after(self, pause: float) -> Process:
+        while True:
             await asyncio.sleep(pause)
             try:
-                self._process = await self._start()
+                return await self._start()
             except (StoreError, OSError) as error:
                 logger.error("%s", error)
+            pause = _longer(pause)
+
+
+def _longer(pause: float) -> float:
+    return min(2 * pause, _LONGEST_PAUSE_SECONDS)

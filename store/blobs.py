@@ -15,7 +15,7 @@ from typing import IO, NoReturn
 from redis import RedisError, ResponseError
 from redis.asyncio import Redis
 
-from api_schemas.jobs import BlobInfo
+from api_schemas.jobs import BlobInfo, digest_of
 from store import keys
 from store.errors import DamagedBlob, MissingBlob, OverBudget, StoreFull
 from store.scripts import script
@@ -122,6 +122,8 @@ class Blobs:
 
     async def read(self, digest: str, size: int) -> AsyncGenerator[bytes]:
         """The whole blob, likewise. The last chunk comes only if all of them together have the digest."""
+        if size == 0 and digest != digest_of(b""):
+            await self._condemn(digest)
         hasher, count = hashlib.sha256(), 0
         async with aclosing(self.stream(digest, 0, size)) as chunks:
             async for chunk in chunks:

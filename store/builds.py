@@ -1,9 +1,10 @@
 """Builds: the worker's side of the store. A build is one run of the compiler, shared by identical jobs.
 
 The queue delivers at least once, so every step here can be repeated: the first result stands, and an attempt that
-has been superseded can no longer report progress.
+has been superseded can no longer report progress or a failure.
 """
 
+import json
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from api_schemas.diagnostics import Diagnostic
 from api_schemas.jobs import BlobInfo, BuildSpec, Failure, StageTiming
 from store import keys
 from store.scripts import script
+from store.tallies import increments
 
 _STAGES = TypeAdapter(Sequence[StageTiming])
 _DIAGNOSTICS = TypeAdapter(Sequence[Diagnostic])
@@ -35,7 +37,8 @@ if not is_open(redis.call('HGET', BUILD .. id, 'state')) then
     redis.call('ZREM', OPEN_BUILDS, id)
     return false
 end
-if now() - (redis.call('ZSCORE', RUNNING_BUILDS, id) or 0) < tonumber(patience) then return false end
+local heard = redis.call('ZSCORE', RUNNING_BUILDS, id)
+if heard and now() - heard < tonumber(patience) then return false end
 redis.call('HSET', BUILD .. id, 'worker', worker, 'started_at', now(), 'stages', '[]')
 redis.call('ZADD', RUNNING_BUILDS, now(), id)
 forget(DUMPS .. id)
@@ -70,11 +73,12 @@ redis.call('PUBLISH', CHANGES, id)
 """
 
 _FINISH = """
-local id, compiler, diagnostics, failure, artifact, size = unpack(ARGV)
+local id, attempt, compiler, diagnostics, failure, stages, increments, artifact, size = unpack(ARGV)
 local state, wanted_compiler = unpack(redis.call('HMGET', BUILD .. id, 'state', 'compiler'))
-if not is_open(state) then return end
+if not (artifact and is_open(state) or is_current(id, attempt)) then return 0 end
 end_build(id, artifact and 'succeeded' or 'failed')
 redis.call('HSET', BUILD .. id, 'diagnostics', diagnostics)
+if stages ~= '[]' then redis.call('HSET', BUILD .. id, 'stages', stages) end
 if artifact then
     redis.call('HSET', BUILD .. id, 'artifact', artifact, 'artifact_size', size)
     touch(BLOB .. artifact)
@@ -82,7 +86,11 @@ else
     redis.call('HSET', BUILD .. id, 'failure', failure)
 end
 if compiler ~= wanted_compiler then uncache(id) end
+for _, increment in ipairs(cjson.decode(increments)) do redis.call('HINCRBYFLOAT', TALLIES, unpack(increment)) end
+return 1
 """
+
+_DUMP = "local dump = redis.pcall('HGET', KEYS[1], ARGV[1]); return type(dump) == 'string' and dump"
 
 _OLDEST_OPEN = """
 local count, wanted, found = tonumber(ARGV[1]), {}, {}
@@ -121,13 +129,13 @@ class Attempt:
 
 class Builds:
     def __init__(self, redis: Redis) -> None:
-        self._redis = redis
         self._silence = script(redis, _SILENCE)
         self._start = script(redis, _START)
         self._renew = script(redis, _IS_CURRENT + _RENEW)
         self._hand_back = script(redis, _IS_CURRENT + _HAND_BACK)
         self._progress = script(redis, _IS_CURRENT + _PROGRESS)
-        self._finish = script(redis, _FINISH)
+        self._finish = script(redis, _IS_CURRENT + _FINISH)
+        self._dump = script(redis, _DUMP)
         self._oldest_open = script(redis, _OLDEST_OPEN)
         self._current_jobs = script(redis, _CURRENT_JOBS)
 
@@ -137,14 +145,15 @@ class Builds:
 
     async def start(self, build_id: str, worker: str, patience_seconds: float = 0) -> Attempt | None:
         """Begin the next attempt at a build; None if it has ended, or its attempt was renewed within that time."""
-        if not (reply := await self._start(args=[build_id, worker, round(1000 * patience_seconds)])):
+        if not (reply := await self._start(args=[build_id, worker, 1000 * patience_seconds])):
             return None
         number, waited, jobs, spec_text, compiler = reply
         try:
             spec = BuildSpec.model_validate_json(spec_text or b"")
         except ValidationError:
             spec = None
-        return Attempt(build_id, number, spec, compiler.decode(), waited / 1000, tuple(job.decode() for job in jobs))
+        compiler = (compiler or b"").decode(errors="replace")
+        return Attempt(build_id, number, spec, compiler, waited / 1000, tuple(job.decode() for job in jobs))
 
     async def renew(self, attempt: Attempt) -> bool:
         """Show that the attempt goes on. False if it should not: the build is cancelled, or another worker has it."""
@@ -166,19 +175,26 @@ class Builds:
         artifact: BlobInfo | None,
         diagnostics: Sequence[Diagnostic],
         failure: Failure = "module",
-    ) -> None:
-        """End the build: it succeeded if there is an artifact, which must be stored already.
+        stages: Sequence[StageTiming] = (),
+        seconds: float = 0,
+    ) -> bool:
+        """End the build, and count its times. It succeeded if there is an artifact, which must be stored already.
 
+        False if this result does not count: the build has ended, or this is the failure of a superseded attempt.
         Neither a failure nor the work of another compiler than the one asked for stays in the cache.
         """
         stored: list[str | int] = [artifact.digest, artifact.size] if artifact else []
-        await self._finish(args=[attempt.build, compiler, _DIAGNOSTICS.dump_json(diagnostics), failure, *stored])
+        durations = [("wait_seconds", attempt.waited_seconds), ("compile_seconds", seconds)]
+        durations += [(f"stage_seconds {stage.name}", stage.seconds) for stage in stages]
+        result = compiler, _DIAGNOSTICS.dump_json(diagnostics), failure
+        times = _STAGES.dump_json(stages), json.dumps(list(increments(durations)))
+        return bool(await self._finish(args=[attempt.build, attempt.number, *result, *times, *stored]))
 
     async def dump(self, build_id: str, stage: str) -> str | None:
         """None if it is not stored, or not whole."""
-        packed = await self._redis.hget(keys.dumps(build_id), stage)
+        packed = await self._dump([keys.dumps(build_id)], [stage])
         try:
-            return zlib.decompress(packed).decode() if isinstance(packed, bytes) else None
+            return zlib.decompress(packed).decode() if packed else None
         except zlib.error:
             return None
 

@@ -1,10 +1,13 @@
 """Work that a process repeats in the background."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
-from redis import RedisError
+import redis
+
+logger = logging.getLogger(__name__)
 
 
 @asynccontextmanager
@@ -12,8 +15,12 @@ async def repeating(chore: Callable[[], Awaitable[None]], seconds: float) -> Asy
     """Does the chore now and after each pause, for as long as the context is open, and through outages of Redis."""
 
     async def once() -> None:
-        with suppress(RedisError):
+        try:
             await chore()
+        except (redis.ConnectionError, redis.TimeoutError):
+            pass
+        except Exception as error:
+            logger.error("work in the background failed, and is tried again: %r", error)
 
     async def again_and_again() -> None:
         while True:

@@ -5,22 +5,21 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from urllib.parse import urlsplit
 
 from redis import RedisError
-from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio import Redis
 
 from api_schemas.jobs import Job, WorkerInfo
 from store.blobs import Blobs
 from store.builds import Builds
 from store.changes import Changes
-from store.errors import StoreError, StoreUnreachable
+from store.errors import NotOffered, StoreUnreachable
 from store.formats import ensure_format
 from store.jobs import Admission, Jobs, Submission
 from store.offers import LANES, Offers
+from store.pool import connection_pool
 from store.queue import Queue, open_queue
 from store.tallies import Tallies
 from store.upkeep import Upkeep
 
-_SILENT_SECONDS = 5
-"""A Redis that takes longer to answer counts as away."""
 _REQUEUED_AT_ONCE = 100
 
 
@@ -38,7 +37,11 @@ class Store:
 
     async def submit(self, submission: Submission, admission: Admission, doubted: Collection[str] = ()) -> Job:
         """Record a job, as `Jobs.record` does, and queue its build if that is still to do."""
-        job = await self.jobs.record(submission, admission, doubted)
+        try:
+            job = await self.jobs.record(submission, admission, doubted)
+        except NotOffered:
+            await self.offers.restore()
+            job = await self.jobs.record(submission, admission, doubted)
         if job.state == "queued":
             with suppress(RedisError):  # the job is accepted all the same: see `requeue_stranded`
                 for lane in await self.offers.lanes_for(job.target):
@@ -65,20 +68,7 @@ class Store:
 @asynccontextmanager
 async def open_store(url: str) -> AsyncIterator[Store]:
     """Raises StoreError if Redis does not answer, or holds data of a format that this version cannot read."""
-    try:
-        pool = BlockingConnectionPool.from_url(
-            url,
-            max_connections=64,
-            timeout=_SILENT_SECONDS,
-            socket_timeout=_SILENT_SECONDS,
-            socket_connect_timeout=_SILENT_SECONDS,
-        )
-    except ValueError:
-        # Not the library's message, which may quote a part of the password.
-        raise StoreError(
-            "that is no Redis URL; write redis://:PASSWORD@HOST:PORT, rediss://... or unix://PATH"
-        ) from None
-    async with Redis.from_pool(pool) as redis:
+    async with Redis.from_pool(connection_pool(url)) as redis:
         try:
             await ensure_format(redis)
         except RedisError as error:

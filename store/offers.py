@@ -27,6 +27,8 @@ redis.call('ZADD', WORKERS, time, ARGV[1])
 redis.call('ZREMRANGEBYSCORE', WORKERS, '-inf', time - {_LISTED_MILLISECONDS})
 """
 
+_RESTORE = "for _, target in ipairs(ARGV) do redis.call('ZADD', OFFERS, 'NX', now(), target) end"
+
 _SINCE = "return redis.call('ZRANGEBYSCORE', KEYS[1], now() - ARGV[1], '+inf')"
 
 
@@ -38,14 +40,21 @@ def lane_for(targets: Collection[str]) -> str:
 class Offers:
     def __init__(self, redis: Redis) -> None:
         self._offer = script(redis, _OFFER)
+        self._restore = script(redis, _RESTORE)
         self._since = script(redis, _SINCE)
+        self._expected: list[str] = []
 
     async def renew(self, worker: str, lane: str) -> None:
         await self._offer(args=[f"{lane} {worker}", *LANES[lane]])
 
     async def expect(self, targets: Iterable[str]) -> None:
         """Count them as offered now, so that workers have a whole period to come."""
-        await self._offer(args=["", *targets])
+        self._expected = list(targets)
+        await self._offer(args=["", *self._expected])
+
+    async def restore(self) -> None:
+        """Expect again those of which Redis has no record, as after it lost its data."""
+        await self._restore(args=self._expected)
 
     async def targets(self, seconds: float) -> list[str]:
         """Those that have been offered within so many seconds."""

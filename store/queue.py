@@ -8,11 +8,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from datetime import timedelta
 
+import redis
 from docket import Docket, Worker
 
 from api_schemas.jobs import WorkerInfo
 from store import keys
 from store.offers import LANES
+from store.pool import SILENT_SECONDS
 
 _MOST_CONCURRENT_ADDS = 32
 
@@ -33,7 +35,7 @@ class Queue:
 
     async def add(self, build_id: str) -> None:
         """Queue a build, unless it is queued or running already."""
-        async with self._adding:
+        async with _answered_in_time(), self._adding:
             await self._docket.add("build", key=build_id)(build_id)
 
     async def consume(self, worker_name: str, lease_seconds: float, handle: Callable[[str], Awaitable[None]]) -> None:
@@ -56,7 +58,8 @@ class Queue:
 
     async def workers(self) -> list[WorkerInfo]:
         """The workers that have sent a heartbeat in the last few seconds."""
-        alive, targets = await self._docket.workers(), list(LANES[self._lane])
+        async with _answered_in_time():
+            alive, targets = await self._docket.workers(), list(LANES[self._lane])
         return [WorkerInfo(name=worker.name, last_seen=worker.last_seen, targets=targets) for worker in alive]
 
 
@@ -64,3 +67,13 @@ class Queue:
 async def open_queue(url: str, lane: str) -> AsyncIterator[Queue]:
     async with Docket(name=keys.queue(lane), url=url, execution_ttl=timedelta(0)) as docket:
         yield Queue(docket, lane)
+
+
+@asynccontextmanager
+async def _answered_in_time() -> AsyncIterator[None]:
+    """pydocket's connections would wait for a frozen Redis for ever."""
+    try:
+        async with asyncio.timeout(SILENT_SECONDS):
+            yield
+    except TimeoutError:
+        raise redis.TimeoutError(f"no answer in {SILENT_SECONDS} s") from None

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from redis.asyncio import Redis
@@ -21,17 +21,16 @@ class Snapshot:
     """By a name and its labels, with spaces between. The last label of a histogram is a bucket's bound, or `sum`."""
 
 
+def increments(durations: Iterable[tuple[str, float]]) -> Iterator[tuple[str, float]]:
+    """The counts that grow, and by how much, when these seconds are added to their histograms."""
+    for name, seconds in durations:
+        yield f"{name} {BUCKETS[bisect_left(BUCKETS, seconds)]}", 1
+        yield f"{name} sum", seconds
+
+
 class Tallies:
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
-
-    async def observe(self, durations: Iterable[tuple[str, float]]) -> None:
-        """Add seconds to histograms."""
-        async with self._redis.pipeline() as writes:
-            for name, seconds in durations:
-                writes.hincrby(keys.TALLIES, f"{name} {BUCKETS[bisect_left(BUCKETS, seconds)]}")
-                writes.hincrbyfloat(keys.TALLIES, f"{name} sum", seconds)
-            await writes.execute()
 
     async def snapshot(self) -> Snapshot:
         async with self._redis.pipeline() as reads:

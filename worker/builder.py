@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import math
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, TypeVar
 
 from redis import RedisError
@@ -49,9 +51,11 @@ class Builder:
         """If Redis or the worker is lost on the way, the build stays open, and is delivered again."""
         builds = self._store.builds
         try:
+            patience = math.inf  # silence may be Redis's own, so it counts only if it is still there after a wait
             if await builds.silence(build_id) >= self._patience:
                 await asyncio.sleep(_RECONNECT_SECONDS)
-            while attempt := await builds.start(build_id, self._name, self._patience):
+                patience = self._patience
+            while attempt := await builds.start(build_id, self._name, patience):
                 try:
                     return await self._attempt(attempt)
                 except ChildKilled:
@@ -115,12 +119,12 @@ class Builder:
                 return await _patiently(lambda: blobs.put_stream(file_pieces(file), size=size, insist=True))
 
     async def _publish(self, attempt: Attempt, product: _Product, stages: list[StageTiming], seconds: float) -> None:
-        store, compiler = self._store, product.compiler or attempt.compiler
+        builds, compiler = self._store.builds, product.compiler or attempt.compiler
         diagnostics, failure = product.result.diagnostics, product.result.failure or "module"
-        durations = [("compile_seconds", seconds), *((f"stage_seconds {each.name}", each.seconds) for each in stages)]
-        with suppress(RedisError):
-            await store.tallies.observe([("wait_seconds", attempt.waited_seconds), *durations])
-        await _patiently(lambda: store.builds.finish(attempt, compiler, product.artifact, diagnostics, failure))
+        finish = partial(builds.finish, attempt, compiler, product.artifact, diagnostics, failure, stages, seconds)
+        if not await _patiently(finish):
+            logger.info("its result is not needed: it has ended, or another worker has it", extra=_ids(attempt))
+            return
         outcome = "succeeded" if product.artifact else f"failed ({failure})"
         logger.info("%s in %.0f ms", outcome, 1000 * seconds, extra=_ids(attempt))
         if compiler != attempt.compiler:

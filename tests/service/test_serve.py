@@ -34,7 +34,7 @@ def test_no_process_is_left_however_serve_ends_in_mid_compile(start_service, how
     assert "Traceback" not in service.log.read_text()
 
 
-def test_jobs_the_queue_and_the_cache_survive_restarts(start_service):
+def test_jobs_the_queue_and_the_cache_survive_restarts_of_the_service_and_of_its_redis(start_service):
     text = modules.fresh()
     service, client = start_service("--workers=0")
     job = client.submit(text)
@@ -42,6 +42,11 @@ def test_jobs_the_queue_and_the_cache_survive_restarts(start_service):
 
     service, client = start_service("--workers=1")
     artifact = client.download(client.wait(job.id))
+    redis = descendant(service.process.pid, "-server")
+    os.kill(redis, signal.SIGKILL)
+    with httpx.Client(base_url=service.url, timeout=60, trust_env=False) as http:
+        eventually(lambda: not is_alive(redis) and http.get("/readyz").is_success)
+    assert client.wait(client.submit(modules.fresh()), timeout=60).state == "succeeded"
     family = descendants(service.process.pid)
     assert service.stop(signal.SIGTERM) == 0
     assert not any(map(is_alive, family))
@@ -49,17 +54,6 @@ def test_jobs_the_queue_and_the_cache_survive_restarts(start_service):
     service, client = start_service("--workers=0")
     assert client.download(job.id).data == artifact.data
     assert client.submit(text).cached
-
-
-def test_a_redis_that_dies_is_started_again_and_the_service_recovers(start_service):
-    service, client = start_service("--workers=1")
-    before = client.wait(client.submit(modules.fresh()))
-    redis = descendant(service.process.pid, "-server")
-    os.kill(redis, signal.SIGKILL)
-    with httpx.Client(base_url=service.url, trust_env=False) as http:
-        eventually(lambda: not is_alive(redis) and http.get("/readyz").is_success)
-    assert client.job(before.id) == before
-    assert client.wait(client.submit(modules.fresh()), timeout=60).state == "succeeded"
 
 
 @pytest.fixture

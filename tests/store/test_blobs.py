@@ -72,6 +72,10 @@ async def test_missing_and_damaged_blobs_are_told_apart(store):
     await store.redis.hset(keys.blob(info.digest), "0", b"evil")
     with pytest.raises(DamagedBlob):
         await store.blobs.get(info.digest)
+    await store.blobs.put(b"good")
+    await store.redis.hset(keys.blob(info.digest), "size", 0)
+    with pytest.raises(DamagedBlob):
+        await store.blobs.get(info.digest)
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,18 @@ async def test_the_first_result_stands(store, submit):
     assert (await submit()).cached
 
 
+async def test_a_superseded_attempt_cannot_fail_the_build_and_only_one_result_is_counted(store, submit):
+    job = await submit()
+    first, second = [await store.builds.start(job.build, worker) for worker in "ab"]
+    assert not await store.builds.finish(first, "v1", None, [Diagnostic(message="out of time")], "limit", seconds=600)
+    artifact = await store.blobs.put(b"artifact")
+    for counts in True, False:
+        assert await store.builds.finish(second, "v1", artifact, [], stages=PARSED, seconds=2) == counts
+    done, tallies = await store.jobs.get(job.id), (await store.tallies.snapshot()).counts
+    assert (done.state, done.stages) == ("succeeded", PARSED)
+    assert (tallies["compile_seconds sum"], tallies["stage_seconds parse 0.5"]) == (2, 1)
+
+
 async def test_only_the_latest_attempt_reports_progress(store, submit):
     job = await submit()
     first, second = [await store.builds.start(job.build, worker) for worker in "ab"]

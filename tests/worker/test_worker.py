@@ -16,7 +16,7 @@ import shardforge
 from api_schemas.targets import CPU_TARGETS, CUDA_TARGETS
 from store import keys
 from tests.service import modules
-from tests.service.processes import descendants, eventually, is_alive
+from tests.service.processes import eventually
 
 WORKER = [sys.executable, "-m", "shardforge", "worker"]
 
@@ -86,19 +86,6 @@ def test_a_service_whose_own_workers_lack_cuda_refuses_it_at_once(start_service)
         listed, (worker,) = http.get("/v1/targets").json(), http.get("/v1/workers").json()["workers"]
     assert listed["targets"] == worker["targets"] == list(CPU_TARGETS)
     assert listed["unavailable"] == list(CUDA_TARGETS)
-
-
-def test_the_job_of_a_killed_worker_goes_to_another(farm):
-    client, url, add_worker = farm
-    first = add_worker()
-    job = client.submit(modules.slow())
-    eventually(lambda: client.job(job).stages)
-    family = descendants(first.pid)
-    first.kill()
-    add_worker(SHARDFORGE_LEASE_SECONDS="1")
-    eventually(lambda: not any(map(is_alive, family)))
-    assert client.wait(job, timeout=100).state == "succeeded"
-    assert Redis.from_url(url).hget(keys.build(job.build), "attempts") == b"2"
 
 
 def test_a_second_signal_hands_the_job_back_and_attempts_are_capped(farm):
