@@ -13,6 +13,7 @@ from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
 from typing import IO, NoReturn
 
 from redis import RedisError, ResponseError
+from redis import TimeoutError as RedisTimeout
 from redis.asyncio import Redis
 
 from api_schemas.jobs import BlobInfo, digest_of
@@ -96,6 +97,8 @@ class Blobs:
                 raise DamagedBlob(f"the digest of the {written} bytes sent is {digest}, not {expected}")
             if not await self._commit([upload, keys.blob(digest)], [written, count]):
                 raise DamagedBlob("the first part of the upload expired before the last came")
+        except RedisTimeout:
+            raise  # to discard the upload would take as long again
         except BaseException:
             with suppress(RedisError):  # it is then evicted in its turn
                 await self._discard([upload])

@@ -197,7 +197,7 @@ def test_an_artifact_outlasts_a_slow_download_and_is_never_served_in_part(fleet)
         download(http, job)
     eventually(lambda: download(http, job).is_success)
     assert has_whole_artifact(http, job)
-    eventually(lambda: not fleet.redis.keys(keys.holders("*")) + fleet.redis.keys(keys.upload("*")))
+    eventually(lambda: not fleet.redis.keys(keys.holders(keys.blob("*"))))
 
 
 def test_damaged_bytes_are_never_served_or_compiled(fleet):
