@@ -18,6 +18,7 @@ from redis.asyncio import Redis
 
 from api_schemas.jobs import BuildSpec, Job, JobPage
 from store import keys
+from store.batching import BatchedScript
 from store.cache_key import cache_key
 from store.changes import Changes
 from store.errors import MissingBlob, NotOffered, QueueFull
@@ -126,7 +127,7 @@ class Jobs:
         self._redis = redis
         self._changes = changes
         self._read = script(redis, _READ_JOB + _READ)
-        self._submit = script(redis, _READ_JOB + _SUBMIT)
+        self._submit = BatchedScript(redis, _READ_JOB + _SUBMIT)
         self._cancel = script(redis, _READ_JOB + _CANCEL)
 
     async def record(self, submission: Submission, admission: Admission, doubted: Collection[str] = ()) -> Job:
@@ -142,7 +143,7 @@ class Jobs:
             job_id = hashlib.sha256(f"{key} {about} {submission.idempotency_key}".encode()).hexdigest()[:32]
         build = [uuid.uuid4().hex, key, spec.model_dump_json(), submission.compiler]
         limits, doubt = (1000 * admission.offer_seconds, admission.most_open_builds), next(iter(doubted), "")
-        match await self._submit(args=[job_id, *build, about, spec.target, *limits, doubt, *spec.blobs]):
+        match await self._submit([job_id, *build, about, spec.target, *map(str, limits), doubt, *spec.blobs]):
             case b"not offered":
                 raise NotOffered(spec.target)
             case b"queue full":
