@@ -1,5 +1,8 @@
+# export SHARDFORGE_REDIS_PASSWORD=$(openssl rand -hex 32) SHARDFORGE_SUBMIT_TOKENS=$(openssl rand -hex 32)
 # docker compose up --build --scale worker=4
 name: shardforge
+
+x-redis-password: &redis-password ${SHARDFORGE_REDIS_PASSWORD:?make one with openssl rand -hex 32}
 
 x-shardforge: &shardforge
   build: .
@@ -8,8 +11,8 @@ x-shardforge: &shardforge
   stop_grace_period: 20s
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  environment:
-    SHARDFORGE_REDIS_URL: redis://redis:6379/0
+  environment: &environment
+    SHARDFORGE_REDIS_URL: redis://:${SHARDFORGE_REDIS_PASSWORD:?make one with openssl rand -hex 32}@redis:6379/0
   depends_on:
     redis:
       condition: service_healthy
@@ -17,9 +20,13 @@ x-shardforge: &shardforge
 services:
   api:
     <<: *shardforge
-    # The API has no authentication, so it is published on the host's loopback only.
-    command: [serve, --host=0.0.0.0, --allow-unauthenticated, --workers=0]
-    ports: ["127.0.0.1:${SHARDFORGE_PORT:-8000}:8000"]
+    command: [serve, --host=0.0.0.0, --workers=0]
+    environment:
+      <<: *environment
+      SHARDFORGE_SUBMIT_TOKENS: ${SHARDFORGE_SUBMIT_TOKENS:?make one with openssl rand -hex 32}
+      SHARDFORGE_READ_TOKENS: ${SHARDFORGE_READ_TOKENS:-}
+    # Plain HTTP shows tokens to the network, so the port is on the host's loopback unless you say otherwise.
+    ports: ["${SHARDFORGE_HOST:-127.0.0.1}:${SHARDFORGE_PORT:-8000}:8000"]
     networks: [default, backend]
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:8000/readyz')"]
@@ -41,7 +48,11 @@ services:
 
   redis:
     image: redis:7.2-bookworm
-    command: [redis-server, --appendonly, "yes", --save, "", --maxmemory-policy, noeviction]
+    # With `appendfsync everysec`, Redis may answer before it has written, and a crash then loses accepted jobs.
+    command: [redis-server, --appendonly, "yes", --appendfsync, always, --save, "", --maxmemory-policy, noeviction,
+              --requirepass, *redis-password]
+    environment:
+      REDISCLI_AUTH: *redis-password
     restart: unless-stopped
     networks: [backend]
     volumes: ["redis-data:/data"]

@@ -4,39 +4,39 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
-from pydantic.json_schema import models_json_schema
 
-from api_schemas.jobs import JobRequest
-from api_schemas.problems import Problem
 from compiler.fingerprint import fingerprint
+from service import openapi
+from service.access import Guard, Policy, policy_for
 from service.context import Context
-from service.problems import PROBLEM_RESPONSES, add_problem_handlers
-from service.routes import blobs, jobs, status
+from service.problems import add_problem_handlers
+from service.routes import blobs, jobs, pages, status
 from service.settings import ServiceSettings
 from store.connection import Store
 
 
 class _Api(FastAPI):
+    _completed: dict[str, Any] | None = None
+
     def openapi(self) -> dict[str, Any]:
-        """FastAPI's schema, with the models that the routes read or write by hand."""
-        schema = super().openapi()
-        _, by_hand = models_json_schema(
-            [(JobRequest, "validation"), (Problem, "validation")], ref_template="#/components/schemas/{model}"
-        )
-        schema["components"]["schemas"] = by_hand["$defs"] | schema["components"]["schemas"]
-        return schema
+        self._completed = self._completed or openapi.complete(super().openapi())
+        return self._completed
 
 
-def create_app(store: Store, settings: ServiceSettings) -> FastAPI:
+def create_app(store: Store, settings: ServiceSettings, policy: Policy | None = None) -> FastAPI:
+    """The default `policy` is that of an API on loopback."""
     app = _Api(
         title="Shardforge",
         summary="A compile service for sharded tensor programs",
         version=version("shardforge"),
-        responses=PROBLEM_RESPONSES,
+        docs_url=None,
         redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
     )
     app.state.context = Context(store, settings, fingerprint())
+    app.add_middleware(Guard, policy or policy_for(settings, "localhost", on_loopback=True))
     add_problem_handlers(app)
-    for resource in (jobs, blobs, status):
+    for resource in (jobs, blobs, status, pages):
         app.include_router(resource.router)
+    pages.mount_files(app)
     return app

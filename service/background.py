@@ -46,7 +46,7 @@ class BackgroundService:
                 preexec_fn=tether(signal.SIGTERM),
                 start_new_session=True,
             )
-        self.url = self._wait_until(lambda: re.search(r"serving on (\S+)\n", self.log.read_text()))[1]
+        self.url = self._wait_until(lambda: re.search(r'serving on ([^\s"]+)["\n]', self.log.read_text()))[1]
 
     def __enter__(self) -> Self:
         return self
@@ -54,9 +54,10 @@ class BackgroundService:
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
-    def wait_for_workers(self, count: int) -> None:
+    def wait_for_workers(self, count: int, token: str | None = None) -> None:
         """Jobs may be submitted at once; this is for those who want them to start at once too."""
-        with httpx.Client(base_url=self.url, timeout=_PATIENCE_SECONDS, trust_env=False) as http:
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        with httpx.Client(base_url=self.url, headers=headers, timeout=_PATIENCE_SECONDS, trust_env=False) as http:
             self._wait_until(lambda: len(http.get("/v1/workers").json()["workers"]) >= count or None)
 
     def stop(self, how: signal.Signals = signal.SIGTERM) -> int:

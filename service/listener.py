@@ -14,8 +14,8 @@ def listen(host: str, port: int, *, beyond_loopback: bool) -> socket.socket:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not beyond_loopback and not ipaddress.ip_address(address[0]).is_loopback:
             raise CannotListen(
-                f"{host} can be reached from other machines, and the API has no authentication: anyone there could "
-                "submit and read jobs. Pass --allow-unauthenticated if that network is trusted"
+                f"{host} can be reached from other machines, and without tokens anyone there could submit and read "
+                "jobs. Set SHARDFORGE_SUBMIT_TOKENS, or pass --allow-unauthenticated if that network is trusted"
             )
         listener = socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
@@ -25,6 +25,10 @@ def listen(host: str, port: int, *, beyond_loopback: bool) -> socket.socket:
     # Connections inherit this. Without it, a reply's body waits 40 ms for the acknowledgement of its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def is_on_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def url_of(listener: socket.socket) -> str:

@@ -10,6 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from redis import RedisError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import compile_path
 
 from api_schemas.diagnostics import CompileError, Diagnostic
 from api_schemas.problems import PROBLEM_MEDIA_TYPE, Problem
@@ -18,18 +19,12 @@ logger = logging.getLogger(__name__)
 
 _MOST_FAULTS_TOLD = 20
 
-PROBLEM_RESPONSES: dict[int | str, dict[str, Any]] = {
-    "default": {
-        "description": "A problem",
-        "content": {PROBLEM_MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}},
-    }
-}
-
 
 def add_problem_handlers(app: FastAPI) -> None:
     @app.exception_handler(HTTPException)
     async def refused(request: Request, error: HTTPException) -> Response:
-        return _problem(error.status_code, error.detail, headers=error.headers)
+        headers = {**(error.headers or {}), **(_allow_header(request) if error.status_code == 405 else {})}
+        return problem_response(error.status_code, error.detail, headers=headers)
 
     @app.exception_handler(RequestValidationError)
     async def malformed(request: Request, error: RequestValidationError) -> Response:
@@ -41,16 +36,26 @@ def add_problem_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(ClientDisconnect)
     async def abandoned(request: Request, error: ClientDisconnect) -> Response:
-        return _problem(400, "the request ended before its body did")
+        return problem_response(400, "the request ended before its body did")
 
     @app.exception_handler(RedisError)
     async def unavailable(request: Request, error: RedisError) -> Response:
-        logger.warning("Redis failed a request: %s", error)
-        return _problem(503, "the service cannot use its Redis just now; try again", headers={"Retry-After": "1"})
+        logger.warning("Redis failed a request", exc_info=error)
+        return problem_response(
+            503, "the service cannot use its Redis just now; try again", headers={"Retry-After": "1"}
+        )
 
     @app.exception_handler(Exception)
     async def broken(request: Request, error: Exception) -> Response:
-        return _problem(500, "this is a bug in Shardforge; the server's log has the details")
+        return problem_response(500, "this is a bug in Shardforge; the server's log has the details")
+
+
+def _allow_header(request: Request) -> dict[str, str]:
+    """Starlette names only the methods of the first route that has the path."""
+    for path, operations in request.app.openapi()["paths"].items():
+        if compile_path(path)[0].match(request.scope["path"]):
+            return {"Allow": ", ".join(sorted(operations)).upper()}
+    return {}
 
 
 def _field_fault(fault: Mapping[str, Any]) -> Diagnostic:
@@ -60,10 +65,10 @@ def _field_fault(fault: Mapping[str, Any]) -> Diagnostic:
 
 
 def _unprocessable(diagnostics: Sequence[Diagnostic]) -> Response:
-    return _problem(422, "; ".join(diagnostic.message for diagnostic in diagnostics), diagnostics)
+    return problem_response(422, "; ".join(diagnostic.message for diagnostic in diagnostics), diagnostics)
 
 
-def _problem(
+def problem_response(
     status: int, detail: str, diagnostics: Sequence[Diagnostic] = (), headers: Mapping[str, str] | None = None
 ) -> Response:
     problem = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, diagnostics=list(diagnostics))

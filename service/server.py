@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
@@ -10,7 +11,9 @@ from dataclasses import dataclass
 from functools import partial
 
 import uvicorn
+from fastapi import FastAPI
 
+from service.access import Policy
 from service.app import create_app
 from service.listener import url_of
 from service.settings import ServiceSettings
@@ -24,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _REDIS_GRACE_SECONDS = 30
 _CHORE_SECONDS = 1
+_TOKEN_VARIABLE = re.compile("SHARDFORGE_.*TOKEN", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ async def run_service(
     redis: LocalRedis | str,
     workers: Workers,
     settings: ServiceSettings,
+    policy: Policy,
     stop: asyncio.Event,
     hurry: asyncio.Event,
 ) -> None:
@@ -56,12 +61,13 @@ async def run_service(
         upkeep = partial(store.upkeep.run, int(settings.cache_size), settings.keep_seconds)
         await stack.enter_async_context(repeating(upkeep, _CHORE_SECONDS))
         await stack.enter_async_context(_running(workers, redis, hurry))
-        await _serve_api(listener, store, settings, stop)
+        await _serve_api(listener, create_app(store, settings, policy), store, stop)
 
 
 @asynccontextmanager
 async def _running(workers: Workers, redis_url: str, hurry: asyncio.Event) -> AsyncIterator[None]:
-    start = partial(start_tethered, workers.command, env=os.environ | {"SHARDFORGE_REDIS_URL": redis_url})
+    inherited = {name: value for name, value in os.environ.items() if not _TOKEN_VARIABLE.match(name)}
+    start = partial(start_tethered, workers.command, env=inherited | {"SHARDFORGE_REDIS_URL": redis_url})
     children: list[Supervised] = []
 
     def ask_all_to_stop() -> None:
@@ -89,12 +95,21 @@ class _Uvicorn(uvicorn.Server):
         yield
 
 
-async def _serve_api(listener: socket.socket, store: Store, settings: ServiceSettings, stop: asyncio.Event) -> None:
+def _tell_cut_reply_quietly(record: logging.LogRecord) -> bool:
+    """Uvicorn takes it for a bug, but a download is cut on purpose when the rest cannot be had."""
+    if is_cut := "without completing response" in str(record.msg):
+        logger.info("a reply was cut short, as the rest of it could not be read")
+    return not is_cut
+
+
+async def _serve_api(listener: socket.socket, app: FastAPI, store: Store, stop: asyncio.Event) -> None:
+    logging.getLogger("uvicorn.error").addFilter(_tell_cut_reply_quietly)
     config = uvicorn.Config(
-        create_app(store, settings),
+        app,
         log_config=None,
         access_log=False,
         lifespan="off",
+        ws="none",
         timeout_keep_alive=75,  # longer than clients keep an idle connection, so that they are the ones to close it
         timeout_graceful_shutdown=5,
     )

@@ -7,14 +7,25 @@ from fastapi import APIRouter, HTTPException, Path, Request, Response
 from api_schemas.jobs import DIGEST_PATTERN, BlobInfo
 from service.bodies import BLOB_REMEDY, limited
 from service.context import context_of
+from service.examples import MODULE, MODULE_DIGEST
+from service.openapi import NEEDS_REDIS, headers, problems
 from service.submitting import store_blob
 
-router = APIRouter(prefix="/v1/blobs", tags=["blobs"])
+router = APIRouter(prefix="/v1/blobs", tags=["blobs"], responses=NEEDS_REDIS)
 
-DigestInPath = Annotated[str, Path(pattern=DIGEST_PATTERN)]
+DigestInPath = Annotated[str, Path(pattern=DIGEST_PATTERN, examples=[MODULE_DIGEST])]
+
+_BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}, "example": MODULE}}
 
 
-@router.head("/{digest}", response_class=Response)
+@router.head(
+    "/{digest}",
+    response_class=Response,
+    responses={
+        200: {"description": "It is stored", "headers": headers({"Content-Length": "Its size."})},
+        **problems({404: "there is no such blob", 422: "that is no digest"}),
+    },
+)
 async def find_blob(request: Request, digest: DigestInPath) -> Response:
     """200, with the blob's size as Content-Length, if it is stored."""
     if (size := await context_of(request).store.blobs.size(digest)) is None:
@@ -25,7 +36,14 @@ async def find_blob(request: Request, digest: DigestInPath) -> Response:
 @router.put(
     "/{digest}",
     status_code=201,
-    openapi_extra={"requestBody": {"required": True, "content": {"application/octet-stream": {}}}},
+    responses=problems(
+        {
+            413: "the body is over the limit for a blob, or larger than the cache",
+            422: "that is no digest, or not the body's",
+            429: "the cache is filled by what is in use",
+        }
+    ),
+    openapi_extra={"requestBody": {"content": _BYTES}},
 )
 async def put_blob(request: Request, digest: DigestInPath) -> BlobInfo:
     """Store the body, which must have this digest."""

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import StringConstraints
@@ -17,6 +17,8 @@ from service import submitting
 from service.bodies import job_request
 from service.context import context_of
 from service.downloads import ZIP_MEDIA_TYPE, blob_response
+from service.examples import JOB, JOB_REQUESTS, MODULE
+from service.openapi import NEEDS_REDIS, headers, problems
 from store import keys
 from store.errors import MissingBlob
 
@@ -25,7 +27,7 @@ logger = logging.getLogger(__name__)
 _LONGEST_WAIT_SECONDS = 300
 _MOST_LABELS = 32
 
-router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+router = APIRouter(prefix="/v1/jobs", tags=["jobs"], responses=NEEDS_REDIS)
 
 _FILE_SCHEMA = {"type": "string", "format": "binary", "contentMediaType": "application/octet-stream"}
 _FORM_SCHEMA = {
@@ -34,28 +36,42 @@ _FORM_SCHEMA = {
     "properties": {
         "module": _FILE_SCHEMA,
         "files": {"type": "array", "items": _FILE_SCHEMA, "description": "External data, each under its file name."},
-        **{name: {"type": "string"} for name in ("mesh", "target", "options", "name", "labels")},
+        "mesh": {"type": "string", "description": "A mesh config as JSON, or shorthand such as `2x2`."},
+        "target": {"type": "string"},
+        "options": {"type": "string", "description": "As JSON."},
+        "name": {"type": "string", "description": "The module's file name, if left out."},
+        "labels": {"type": "string", "description": "As JSON."},
     },
 }
 _JOB_BODY = {
     "required": True,
     "content": {
-        "application/json": {"schema": {"$ref": "#/components/schemas/JobRequest"}},
-        "multipart/form-data": {"schema": _FORM_SCHEMA},
+        "application/json": {"schema": {"$ref": "#/components/schemas/JobRequest"}, "examples": JOB_REQUESTS},
+        "multipart/form-data": {"schema": _FORM_SCHEMA, "example": {"module": MODULE, "name": "matmul"}},
     },
 }
-_IDEMPOTENCY_KEY = {
-    "name": "Idempotency-Key",
-    "in": "header",
-    "description": "Any text. A request that is sent again with the same key gets the same job.",
-    "schema": {"type": "string"},
-}
-_CACHE_HIT: dict[int | str, dict[str, Any]] = {
-    200: {"model": Job, "description": "A cache hit: the job has succeeded already"}
-}
 
 
-async def find_job(request: Request, job_id: str) -> Job:
+def _header(name: str, description: str) -> dict[str, Any]:
+    """A parameter that a route reads by hand."""
+    return {"name": name, "in": "header", "description": description, "schema": {"type": "string"}}
+
+
+_IDEMPOTENCY_KEY = _header("Idempotency-Key", "Any text. A request sent again with the same key gets the same job.")
+_LOCATION = headers({"Location": "The job's path."})
+_ADMISSION: dict[int | str, dict[str, Any]] = {
+    200: {"model": Job, "description": "A cache hit: the job has succeeded already", "headers": _LOCATION},
+    202: {"description": "The job is accepted", "headers": _LOCATION},
+    **problems({429: "the queue is full, or the cache is filled by what is in use"}),
+}
+_NO_JOB = problems({404: "there is no such job, or it has expired"})
+_ZIP = {ZIP_MEDIA_TYPE: {"schema": {"type": "string", "format": "binary"}}}
+_ETAG = headers({"ETag": "The artifact's digest, in quotes."})
+
+JobId = Annotated[str, Path(examples=[JOB.id])]
+
+
+async def find_job(request: Request, job_id: JobId) -> Job:
     if (job := await context_of(request).store.jobs.get(job_id)) is None:
         raise _no_job(job_id)
     return job
@@ -66,15 +82,23 @@ def _no_job(job_id: str) -> HTTPException:
 
 
 def _accepted(job: Job) -> Response:
-    headers = {"Location": f"{router.prefix}/{job.id}"}
-    return Response(job.model_dump_json(), 200 if job.cached else 202, headers, "application/json")
+    location = {"Location": f"{router.prefix}/{job.id}"}
+    return Response(job.model_dump_json(), 200 if job.cached else 202, location, "application/json")
 
 
 @router.post(
     "",
     status_code=202,
     response_model=Job,
-    responses=_CACHE_HIT,
+    responses=_ADMISSION
+    | problems(
+        {
+            400: "the form is malformed",
+            413: "the body is over its limit",
+            415: "the body is neither JSON nor a multipart form",
+            422: "a field is wrong, a blob was not uploaded, or no worker offers the target",
+        }
+    ),
     openapi_extra={"requestBody": _JOB_BODY, "parameters": [_IDEMPOTENCY_KEY]},
 )
 async def submit_job(request: Request) -> Response:
@@ -84,7 +108,7 @@ async def submit_job(request: Request) -> Response:
         return _accepted(await submitting.submit(context, asked, enclosed, request.headers.get("idempotency-key")))
 
 
-@router.get("")
+@router.get("", responses=problems({422: "a parameter is wrong"}))
 async def list_jobs(
     request: Request,
     state: JobState | None = None,
@@ -112,14 +136,15 @@ async def list_jobs(
     return await context_of(request).store.jobs.page(wanted, limit, int(cursor) if cursor else None, indexes)
 
 
-@router.get("/{job_id}")
+@router.get("/{job_id}", responses=_NO_JOB | problems({422: "`wait` is no number of seconds"}))
 async def get_job(
     request: Request,
-    job_id: str,
+    job_id: JobId,
     wait: Annotated[
         float, Query(ge=0, allow_inf_nan=False, description="Hold the reply until the job ends, at most this long.")
     ] = 0,
 ) -> Job:
+    """The job, with its diagnostics and the timings of its stages."""
     job = await find_job(request, job_id)
     if wait and not job.ended:
         async for latest in context_of(request).store.jobs.follow(job, min(wait, _LONGEST_WAIT_SECONDS)):
@@ -127,8 +152,8 @@ async def get_job(
     return job
 
 
-@router.post("/{job_id}/cancel")
-async def cancel_job(request: Request, job_id: str) -> Job:
+@router.post("/{job_id}/cancel", responses=_NO_JOB | problems({409: "the job has succeeded or failed already"}))
+async def cancel_job(request: Request, job_id: JobId) -> Job:
     """End a job that is queued or running. Its compile stops, unless another job shares it."""
     if (job := await context_of(request).store.jobs.cancel(job_id)) is None:
         raise _no_job(job_id)
@@ -142,17 +167,31 @@ async def cancel_job(request: Request, job_id: str) -> Job:
     "/{job_id}/retry",
     status_code=202,
     response_model=Job,
-    responses=_CACHE_HIT,
+    responses=_ADMISSION
+    | _NO_JOB
+    | problems(
+        {409: "the job has not ended", 410: "its module is no longer stored", 422: "no worker offers its target"}
+    ),
     openapi_extra={"parameters": [_IDEMPOTENCY_KEY]},
 )
-async def retry_job(request: Request, job_id: str) -> Response:
+async def retry_job(request: Request, job_id: JobId) -> Response:
     """Submit the request of a job that has ended again, as a new job. This also rebuilds an evicted artifact."""
     if not (job := await find_job(request, job_id)).ended:
         raise HTTPException(409, f"the job is still {job.state}")
     return _accepted(await submitting.retry(context_of(request), job, request.headers.get("idempotency-key")))
 
 
-@router.get("/{job_id}/events", response_class=EventSourceResponse)
+@router.get(
+    "/{job_id}/events",
+    response_class=EventSourceResponse,
+    responses={
+        200: {
+            "description": "Events, whose data is each a `Job` as JSON",
+            "content": {"text/event-stream": {"example": f"data: {JOB.model_dump_json()}\n\n"}},
+        },
+        **_NO_JOB,
+    },
+)
 async def follow_job(request: Request, job: Annotated[Job, Depends(find_job)]) -> AsyncIterator[ServerSentEvent]:
     """The job, as it is now and after each change. The stream ends when the job does."""
     with suppress(RedisError):  # too late for a 503: the stream ends early, and the client asks again
@@ -161,8 +200,14 @@ async def follow_job(request: Request, job: Annotated[Job, Depends(find_job)]) -
                 yield ServerSentEvent(raw_data=latest.model_dump_json())
 
 
-@router.get("/{job_id}/stages/{stage}", response_class=PlainTextResponse)
-async def get_stage(request: Request, job_id: str, stage: str) -> str:
+@router.get(
+    "/{job_id}/stages/{stage}",
+    response_class=PlainTextResponse,
+    responses=problems(
+        {404: "there is no such job, or no such stage of it has ended", 410: "the IR is no longer stored"}
+    ),
+)
+async def get_stage(request: Request, job_id: JobId, stage: Annotated[str, Path(examples=["parse"])]) -> str:
     """The IR after a stage."""
     job = await find_job(request, job_id)
     if stage not in (ended := [timing.name for timing in job.stages]):
@@ -173,8 +218,31 @@ async def get_stage(request: Request, job_id: str, stage: str) -> str:
     return dump
 
 
-@router.get("/{job_id}/artifact", response_class=Response, responses={200: {"content": {ZIP_MEDIA_TYPE: {}}}})
-async def get_artifact(request: Request, job_id: str) -> Response:
+@router.get(
+    "/{job_id}/artifact",
+    response_class=Response,
+    responses={
+        200: {"description": "The zip", "content": _ZIP, "headers": _ETAG},
+        206: {"description": "A part of it", "content": _ZIP, "headers": _ETAG | headers({"Content-Range": "Which."})},
+        304: {"description": "`If-None-Match` names it", "headers": _ETAG},
+        **_NO_JOB,
+        **problems(
+            {
+                409: "the job has not succeeded",
+                410: "the artifact is no longer stored; a retry of the job rebuilds it",
+                416: "the range starts past the end",
+            }
+        ),
+    },
+    openapi_extra={
+        "parameters": [
+            _header("Range", "One range, such as `bytes=1024-`."),
+            _header("If-Range", "An ETag. `Range` counts only if it is the artifact's."),
+            _header("If-None-Match", "ETags that the caller has."),
+        ]
+    },
+)
+async def get_artifact(request: Request, job_id: JobId) -> Response:
     """The artifact's zip. Its ETag is its digest, and a single byte range may be asked for."""
     job = await find_job(request, job_id)
     if job.artifact is None:

@@ -1,38 +1,55 @@
 """What the service can do, and whether it is well."""
 
+from typing import Any
+
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import PlainTextResponse, RedirectResponse
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from api_schemas.access import Access
 from api_schemas.jobs import Stats, TargetList, WorkerList
 from api_schemas.targets import TARGETS
+from service.access import ACCESS_PATH
 from service.context import context_of
 from service.metrics import metrics_text
+from service.openapi import NEEDS_REDIS
 
 router = APIRouter(tags=["status"])
 
+_WELL: dict[int | str, dict[str, Any]] = {200: {"content": {"application/json": {"example": {"status": "ok"}}}}}
+_METRICS: dict[int | str, dict[str, Any]] = {
+    200: {"content": {"text/plain": {"example": "shardforge_queue_depth 2.0\n"}}}
+}
 
-@router.get("/v1/targets")
+
+@router.get(ACCESS_PATH)
+async def get_access(request: Request) -> Access:
+    """What the caller may do. It answers without a token too, so that a page can tell whether to ask for one."""
+    return Access(tokens_required=bool(context_of(request).settings.tokens()), scopes=request.auth)
+
+
+@router.get("/v1/targets", responses=NEEDS_REDIS)
 async def list_targets(request: Request) -> TargetList:
+    """What jobs may be compiled for."""
     context = context_of(request)
     offered = await context.store.offers.targets(context.settings.offer_seconds)
     others = [target for target in TARGETS if target not in offered]
     return TargetList(targets=offered, unavailable=others, default=context.settings.default_target)
 
 
-@router.get("/v1/workers")
+@router.get("/v1/workers", responses=NEEDS_REDIS)
 async def list_workers(request: Request) -> WorkerList:
     """The workers that are warm and have sent a heartbeat in the last ten seconds."""
     return WorkerList(workers=await context_of(request).store.workers())
 
 
-@router.get("/v1/stats")
+@router.get("/v1/stats", responses=NEEDS_REDIS)
 async def get_stats(request: Request) -> Stats:
     """The queue and the cache, in a few numbers."""
     return (await context_of(request).store.tallies.snapshot()).stats
 
 
-@router.get("/metrics", response_class=PlainTextResponse)
+@router.get("/metrics", response_class=PlainTextResponse, responses=_METRICS | NEEDS_REDIS)
 async def get_metrics(request: Request) -> Response:
     """For Prometheus. The figures are the whole service's, whichever API process is asked."""
     store = context_of(request).store
@@ -40,19 +57,14 @@ async def get_metrics(request: Request) -> Response:
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-@router.get("/healthz")
+@router.get("/healthz", responses=_WELL)
 async def check_health() -> dict[str, str]:
     """Answers while the process is alive."""
     return {"status": "ok"}
 
 
-@router.get("/readyz")
+@router.get("/readyz", responses=_WELL | NEEDS_REDIS)
 async def check_readiness(request: Request) -> dict[str, str]:
     """200 if jobs can be accepted, 503 while Redis is away."""
     await context_of(request).store.redis.ping()
     return {"status": "ok"}
-
-
-@router.get("/", include_in_schema=False)
-async def home() -> RedirectResponse:
-    return RedirectResponse("/docs")

@@ -1,14 +1,14 @@
 """`shardforge serve` and `shardforge worker`."""
 
 import asyncio
-import logging
 import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import typer
 from pydantic import ValidationError
@@ -53,14 +53,14 @@ def serve_command(
         typer.Option(
             "--allow-unauthenticated",
             envvar="SHARDFORGE_ALLOW_UNAUTHENTICATED",
-            help="Allow a host beyond loopback, although the API checks no one's identity.",
+            help="Allow a host beyond loopback, although no tokens are set.",
         ),
     ] = False,
 ) -> None:
     """Run the service: the API, workers and a private Redis."""
-    from service.listener import CannotListen, listen
+    from service.listener import CannotListen, is_on_loopback, listen
     from service.settings import ServiceSettings
-    from store.errors import StoreError, StoreUnreachable
+    from store.errors import StoreError
     from store.local_redis import local_redis
     from worker.settings import WorkerSettings
 
@@ -73,16 +73,22 @@ def serve_command(
     redis_address = _split_address(redis_listen) if redis_listen else None
     try:
         with ExitStack() as stack:
-            listener = stack.enter_context(listen(host, port, beyond_loopback=allow_unauthenticated))
+            listener = stack.enter_context(
+                listen(host, port, beyond_loopback=allow_unauthenticated or bool(settings.tokens()))
+            )
             redis = redis_url or stack.enter_context(local_redis(data_dir or _default_data_dir(), redis_address))
+            stack.enter_context(_logging(redis if isinstance(redis, str) else redis.url, *settings.tokens()))
 
-            from service.server import Workers, run_service  # slow, so only once nothing stands in the way
+            # These are slow, so only once nothing stands in the way.
+            from service.access import policy_for
+            from service.server import Workers, run_service
 
+            policy = policy_for(settings, host, on_loopback=is_on_loopback(listener))
             targets = worker_settings.targets() if has_all_workers else TARGETS
             crew = Workers(count, _WORKER_COMMAND, worker_settings.drain_seconds + 5, targets)
-            _run_until_signalled(lambda stop, hurry: run_service(listener, redis, crew, settings, stop, hurry))
+            _run_until_signalled(lambda stop, hurry: run_service(listener, redis, crew, settings, policy, stop, hurry))
     except (CannotListen, StoreError) as error:
-        fail(error, Status.UNREACHABLE if isinstance(error, StoreUnreachable) else Status.WRONG_USAGE)
+        fail(error)
 
 
 def worker_command(
@@ -92,26 +98,23 @@ def worker_command(
     ] = False,
 ) -> None:
     """Add a worker to a service. It compiles one job at a time."""
-    from store.errors import StoreError, StoreUnreachable
     from worker.lifecycle import is_working_here, run_worker
     from worker.sandbox import ChildDidNotStart
     from worker.settings import WorkerSettings
 
     settings = _read_settings(WorkerSettings)
     try:
-        if not check:
-            _run_until_signalled(lambda stop, hurry: run_worker(redis_url, settings, stop, hurry))
-        elif not asyncio.run(is_working_here(redis_url)):
-            fail("no worker on this host is taking jobs", Status.UNREACHABLE)
-    except StoreError as error:
-        fail(error, Status.UNREACHABLE if isinstance(error, StoreUnreachable) else Status.WRONG_USAGE)
+        with _logging(redis_url):
+            if not check:
+                _run_until_signalled(lambda stop, hurry: run_worker(redis_url, settings, stop, hurry))
+            elif not asyncio.run(is_working_here(redis_url)):
+                fail("no worker on this host is taking jobs", Status.UNREACHABLE)
     except ChildDidNotStart as error:
         fail(error, Status.DOES_NOT_COMPILE)
 
 
 def _run_until_signalled(run: Callable[[asyncio.Event, asyncio.Event], Awaitable[None]]) -> None:
     """Call `run(stop, hurry)`. The first signal to end sets `stop`, and the second sets `hurry`."""
-    _start_logging()
 
     async def main() -> None:
         stop, hurry = asyncio.Event(), asyncio.Event()
@@ -123,10 +126,33 @@ def _run_until_signalled(run: Callable[[asyncio.Event, asyncio.Event], Awaitable
     asyncio.run(main())
 
 
-def _start_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s", level=logging.WARNING)
-    for package in ("service", "store", "worker"):
-        logging.getLogger(package).setLevel(logging.INFO)
+@contextmanager
+def _logging(redis_url: str, *tokens: str) -> Iterator[None]:
+    """Starts the log. Neither it nor a fault of the store in the block shows the tokens or Redis's password."""
+    from store.errors import StoreError, StoreUnreachable
+    from store.logs import LogSettings, conceal, start_logging
+    from store.outages import OutageFilter
+
+    secrets = [*tokens, *_passwords_in(redis_url)]
+    start_logging(_read_settings(LogSettings), secrets).addFilter(OutageFilter())
+    try:
+        yield
+    except StoreError as error:
+        status = Status.UNREACHABLE if isinstance(error, StoreUnreachable) else Status.WRONG_USAGE
+        fail(conceal(str(error), secrets), status)
+
+
+def _passwords_in(redis_url: str) -> list[str]:
+    """Refuses a URL in which a part of the password would pass for the host or the path, and so be shown."""
+    try:
+        parts = urlsplit(redis_url)
+    except ValueError:
+        parts = None
+    if not parts or (
+        parts.netloc.rpartition("@")[2] and "@" in parts.path + parts.query.split("=")[0] + parts.fragment
+    ):
+        fail("that is no Redis URL; write redis://:PASSWORD@HOST:PORT, and percent-encode any /?#[] in the password")
+    return [parts.password or "", unquote(parts.password or ""), *parse_qs(parts.query).get("password", [])]
 
 
 def _read_settings(kind: type[_Settings]) -> _Settings:
@@ -139,6 +165,8 @@ def _read_settings(kind: type[_Settings]) -> _Settings:
 
 def _split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
+    if "@" in address:
+        fail("--redis-listen takes HOST:PORT, and generates the password itself")
     if host.split() != [host] or not port.isdecimal() or not 0 < int(port) < 65536:
         fail(f"--redis-listen takes HOST:PORT, such as 10.0.0.5:6379, not {address!r}")
     return host.strip("[]"), int(port)
