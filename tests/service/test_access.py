@@ -126,7 +126,7 @@ def test_the_client_signs_in(guarded):
 def test_without_tokens_a_page_from_another_origin_neither_submits_nor_reads(http, headers):
     assert_problem(http.post("/v1/jobs", files={"module": ("m.py", "x")}, headers=headers), 403, "service")
     assert_problem(http.get("/v1/jobs", headers=headers), 403, "service")
-    assert http.get("/", headers=headers, follow_redirects=True).status_code == 200
+    assert http.get("/", headers=headers).status_code == 200
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1:8000", "LocalHost:9000", "localhost", "[::1]:8000", "[::1]"])

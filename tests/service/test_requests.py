@@ -104,7 +104,7 @@ def test_the_status_routes_answer(service, http):
     assert http.get("/healthz").json() == http.get("/readyz").json() == {"status": "ok"}
     assert http.get("/v1/targets").json()["targets"] == list(TARGETS)
     assert len(http.get("/v1/workers").json()["workers"]) == 1
-    assert "openapi.json" in http.get("/", follow_redirects=True).text
+    assert "openapi.json" in http.get("/docs").text
 
 
 def test_every_reference_in_the_openapi_schema_resolves(http):
