@@ -7,6 +7,13 @@ from pydantic import BaseModel, Field
 from api_schemas.manifest import CollectiveInfo, DeviceMemory, KernelInfo, Size, SplitReason, ValueInfo
 from api_schemas.mesh import Mesh
 
+REPORT_NAME = ".report"
+"""A build's documents are stored beside the IR of its stages, under names that no stage has."""
+
+
+def kernel_code_name(kernel: str) -> str:
+    return f".kernel {kernel}"
+
 
 class Slice(BaseModel):
     """The block of a tensor that some devices each hold."""

@@ -2,10 +2,11 @@
 
 import gc
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from api_schemas.diagnostics import CompileError
 from api_schemas.mesh import MeshConfig
@@ -31,6 +32,7 @@ from compiler.passes.lift import lift_weight_work
 from compiler.passes.multiples import expose_multiples
 from compiler.passes.simplify import simplify
 from compiler.passes.size_limits import limit_sizes
+from compiler.report import documents
 from compiler.sharding.partition import partition
 from compiler.sharding.propagation import propagate
 
@@ -48,6 +50,7 @@ STAGES = (
     "link",
     "package",
 )
+_EXPLAINED_STAGES = ("propagate", "plan", "codegen")
 
 
 def run_passes(
@@ -90,6 +93,8 @@ class StageReport:
     seconds: float
     dump: Callable[[], str]
     """Prints the IR after the stage."""
+    documents: Callable[[], Iterable[tuple[str, str]]] = tuple
+    """After the last: writes the report of the compile, and its kernels' code."""
 
 
 @contextmanager
@@ -116,6 +121,7 @@ def compile_module(
 ) -> bytes:
     """The artifact, as a zip file. `target` is a full name. Raises `CompileError` if the request is at fault."""
     results = run_passes(source, mesh or MeshConfig(), target, options, limits)
+    explained: list[Any] = []
     for name in STAGES:
         started = time.perf_counter()
         try:
@@ -123,7 +129,9 @@ def compile_module(
         except UserError as error:
             raise CompileError([error.diagnostic()]) from None
         if observer:
-            observer(StageReport(name, time.perf_counter() - started, partial(_dump, source, result)))
+            explained += [result] * (name in _EXPLAINED_STAGES)
+            written = partial(documents, *explained) if name == STAGES[-1] else tuple
+            observer(StageReport(name, time.perf_counter() - started, partial(_dump, source, result), written))
     assert isinstance(result, bytes)
     return result
 

@@ -10,7 +10,7 @@ from service import openapi
 from service.access import Guard, Policy, policy_for
 from service.context import Context
 from service.problems import add_problem_handlers
-from service.routes import blobs, jobs, pages, status
+from service.routes import blobs, insight, jobs, pages, status
 from service.settings import ServiceSettings
 from store.connection import Store
 
@@ -36,7 +36,7 @@ def create_app(store: Store, settings: ServiceSettings, policy: Policy | None = 
     app.state.context = Context(store, settings, fingerprint())
     app.add_middleware(Guard, policy or policy_for(settings, "localhost", on_loopback=True))
     add_problem_handlers(app)
-    for resource in (jobs, blobs, status, pages):
+    for resource in (jobs, insight, blobs, status, pages):
         app.include_router(resource.router)
     pages.mount_files(app)
     return app

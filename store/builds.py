@@ -6,7 +6,7 @@ has been superseded can no longer report progress or a failure.
 
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pydantic import TypeAdapter, ValidationError
@@ -60,12 +60,13 @@ return 1
 _HAND_BACK = "if is_current(unpack(ARGV)) then set_state(ARGV[1], 'queued') end"
 
 _PROGRESS = """
-local id, attempt, stages, stage, dump = unpack(ARGV)
+local id, attempt, stages = unpack(ARGV, 1, 3)
 if not is_current(id, attempt) then return end
 redis.call('HSET', BUILD .. id, 'stages', stages)
-local size = (redis.call('HGET', SIZES, DUMPS .. id) or 0) + #dump
+local size = redis.call('HGET', SIZES, DUMPS .. id) or 0
+for i = 5, #ARGV, 2 do size = size + #ARGV[i] end
 if size <= budget() and grow(DUMPS .. id, size) then
-    redis.call('HSET', DUMPS .. id, stage, dump)
+    for i = 4, #ARGV, 2 do redis.call('HSET', DUMPS .. id, ARGV[i], ARGV[i + 1]) end
 else
     forget(DUMPS .. id)
 end
@@ -163,10 +164,13 @@ class Builds:
         """Let the next attempt start at once."""
         await self._hand_back(args=[attempt.build, attempt.number])
 
-    async def progress(self, attempt: Attempt, stages: Sequence[StageTiming], dump: str) -> None:
-        """Note the stages that have ended, and the IR after the last of them."""
-        packed = zlib.compress(dump.encode(), level=1)
-        await self._progress(args=[attempt.build, attempt.number, _STAGES.dump_json(stages), stages[-1].name, packed])
+    async def progress(
+        self, attempt: Attempt, stages: Sequence[StageTiming], dump: str, documents: Mapping[str, str] | None = None
+    ) -> None:
+        """Note the stages that have ended, and the IR after the last. Documents are kept like IR, under their names."""
+        texts = {stages[-1].name: dump, **(documents or {})}
+        fields = [part for name, text in texts.items() for part in (name.encode(), zlib.compress(text.encode(), 1))]
+        await self._progress(args=[attempt.build, attempt.number, _STAGES.dump_json(stages), *fields])
 
     async def finish(
         self,

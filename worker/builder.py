@@ -97,7 +97,7 @@ class Builder:
         async def on_stage(stage: StageEnded) -> None:
             stages.append(stage.timing)
             with suppress(RedisError):  # the next stage's report lists this one too
-                await self._store.builds.progress(attempt, stages, stage.dump)
+                await self._store.builds.progress(attempt, stages, stage.dump, stage.documents)
 
         compiler = await self._sandbox.ready(attempt.spec.target)
         # The artifact waits in a file, so that an outage of Redis does not cost the compile.

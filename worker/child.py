@@ -6,10 +6,10 @@ between modules; a child whose memory has grown, or that has met a bug, asks to 
 
 import importlib
 import io
+import logging
 import os
 import resource
 import sys
-import traceback
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -22,11 +22,16 @@ from api_schemas.targets import TARGETS
 from compiler.fingerprint import fingerprint_for
 from compiler.limits import DEFAULT_LIMITS, Limits
 from compiler.pipeline import StageReport, compile_module, warm_up
+from store.logs import LogSettings, start_logging
 from worker import messages
 from worker.failures import OUT_OF_MEMORY_STATUS, bug, out_of_memory
 from worker.messages import Outcome, Ready, Result, StageEnded, Task
 
+logger = logging.getLogger("worker.child")
+
 _SPENT_AT_SHARE_OF_MEMORY = 1 / 8
+_DUMPS_OF_DOCUMENTS = 8
+"""The report and the kernels' code may take as much as the IR of this many stages."""
 
 
 def main(memory_bytes: int, dump_bytes: int) -> None:
@@ -40,13 +45,17 @@ def main(memory_bytes: int, dump_bytes: int) -> None:
         replies.flush()
 
     def observe(report: StageReport) -> None:
-        reply(StageEnded(StageTiming(name=report.name, seconds=report.seconds), _capped_dump(report, dump_bytes)))
+        timing = StageTiming(name=report.name, seconds=report.seconds)
+        reply(
+            StageEnded(timing, _capped_dump(report, dump_bytes), _documents(report, _DUMPS_OF_DOCUMENTS * dump_bytes))
+        )
 
     def serve(task: Task) -> None:
         artifact, result = _compile(task.spec, _receive_source(task), observe, memory_bytes, limits)
         grown = _address_space() - len(artifact) - warm_size > memory_bytes * _SPENT_AT_SHARE_OF_MEMORY
         reply(Outcome(result, len(artifact), spent=grown or result.failure not in (None, "module")), artifact)
 
+    start_logging(LogSettings())
     limits = Limits.from_environment(os.environ)
     warm_up()
     importlib.import_module("compiler.frontend.onnx")  # which the pipeline leaves until a model comes
@@ -82,7 +91,7 @@ def _compile(
     except MemoryError:
         return b"", out_of_memory(memory_bytes)
     except Exception as error:
-        traceback.print_exc()
+        logger.exception("the compiler met a bug")
         return b"", bug(error)
 
 
@@ -98,12 +107,25 @@ def _capped_dump(report: StageReport, most_bytes: int) -> str:
     try:
         data = report.dump().encode(errors="replace")
     except Exception as error:
-        traceback.print_exc()
+        logger.exception("the IR after %s could not be printed", report.name)
         return f"[the IR could not be printed: {type(error).__name__}]\n"
     if len(data) <= most_bytes:
         return data.decode()
     note = f"\n[cut at {most_bytes} of {len(data)} bytes: SHARDFORGE_MAX_DUMP_SIZE]\n"
     return data[:most_bytes].decode(errors="ignore") + note
+
+
+def _documents(report: StageReport, most_bytes: int) -> dict[str, str]:
+    """As many as fit. These too are only an aid."""
+    kept: dict[str, str] = {}
+    try:
+        for name, text in report.documents() if most_bytes else ():
+            if (most_bytes := most_bytes - len(text)) < 0:
+                break
+            kept[name] = text
+    except Exception:
+        logger.exception("the report could not be written")
+    return kept
 
 
 def _address_space() -> int:

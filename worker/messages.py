@@ -34,6 +34,7 @@ class Task:
 class StageEnded:
     timing: StageTiming
     dump: str
+    documents: dict[str, str]
 
 
 @dataclass(frozen=True)

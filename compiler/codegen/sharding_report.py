@@ -17,10 +17,10 @@ from compiler.ir.shapes import estimate
 def describe_placements(function: Function) -> dict[str, PlacedValue]:
     caches = {leaf.name: leaf.cache for port in function.params for leaf in port.leaves() if leaf.cache}
     named: dict[str, Value] = {**function.names, **caches}
-    return {name: _placed(function, value) for name, value in named.items() if value in function.placements}
+    return {name: describe_placement(function, value) for name, value in named.items() if value in function.placements}
 
 
-def _placed(function: Function, value: Value) -> PlacedValue:
+def describe_placement(function: Function, value: Value) -> PlacedValue:
     placement = function.placements[value]
     return PlacedValue(
         shape=sizes_text(value.shape) if isinstance(value, Buffer) else None,

@@ -38,6 +38,8 @@ def _lines(result: object) -> Iterator[str]:
                 yield from _routine(routine)
         case Module(functions=functions):
             yield from itertools.chain.from_iterable(map(_function, functions))
+        case Routine():
+            yield from _routine(result)
         case Program():
             yield from _program(result)
         case Plan(program=program, homes=homes, prepare=prepare, run=run):

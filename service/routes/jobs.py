@@ -6,7 +6,6 @@ from contextlib import aclosing, suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Response
-from fastapi.responses import PlainTextResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import StringConstraints
 from redis import RedisError
@@ -64,7 +63,7 @@ _ADMISSION: dict[int | str, dict[str, Any]] = {
     202: {"description": "The job is accepted", "headers": _LOCATION},
     **problems({429: "the queue is full, or the cache is filled by what is in use"}),
 }
-_NO_JOB = problems({404: "there is no such job, or it has expired"})
+NO_JOB = problems({404: "there is no such job, or it has expired"})
 _ZIP = {ZIP_MEDIA_TYPE: {"schema": {"type": "string", "format": "binary"}}}
 _ETAG = headers({"ETag": "The artifact's digest, in quotes."})
 
@@ -136,7 +135,7 @@ async def list_jobs(
     return await context_of(request).store.jobs.page(wanted, limit, int(cursor) if cursor else None, indexes)
 
 
-@router.get("/{job_id}", responses=_NO_JOB | problems({422: "`wait` is no number of seconds"}))
+@router.get("/{job_id}", responses=NO_JOB | problems({422: "`wait` is no number of seconds"}))
 async def get_job(
     request: Request,
     job_id: JobId,
@@ -152,7 +151,7 @@ async def get_job(
     return job
 
 
-@router.post("/{job_id}/cancel", responses=_NO_JOB | problems({409: "the job has succeeded or failed already"}))
+@router.post("/{job_id}/cancel", responses=NO_JOB | problems({409: "the job has succeeded or failed already"}))
 async def cancel_job(request: Request, job_id: JobId) -> Job:
     """End a job that is queued or running. Its compile stops, unless another job shares it."""
     if (job := await context_of(request).store.jobs.cancel(job_id)) is None:
@@ -168,7 +167,7 @@ async def cancel_job(request: Request, job_id: JobId) -> Job:
     status_code=202,
     response_model=Job,
     responses=_ADMISSION
-    | _NO_JOB
+    | NO_JOB
     | problems(
         {409: "the job has not ended", 410: "its module is no longer stored", 422: "no worker offers its target"}
     ),
@@ -189,7 +188,7 @@ async def retry_job(request: Request, job_id: JobId) -> Response:
             "description": "Events, whose data is each a `Job` as JSON",
             "content": {"text/event-stream": {"example": f"data: {JOB.model_dump_json()}\n\n"}},
         },
-        **_NO_JOB,
+        **NO_JOB,
     },
 )
 async def follow_job(request: Request, job: Annotated[Job, Depends(find_job)]) -> AsyncIterator[ServerSentEvent]:
@@ -201,31 +200,13 @@ async def follow_job(request: Request, job: Annotated[Job, Depends(find_job)]) -
 
 
 @router.get(
-    "/{job_id}/stages/{stage}",
-    response_class=PlainTextResponse,
-    responses=problems(
-        {404: "there is no such job, or no such stage of it has ended", 410: "the IR is no longer stored"}
-    ),
-)
-async def get_stage(request: Request, job_id: JobId, stage: Annotated[str, Path(examples=["parse"])]) -> str:
-    """The IR after a stage."""
-    job = await find_job(request, job_id)
-    if stage not in (ended := [timing.name for timing in job.stages]):
-        names = ", ".join(ended) or "none"
-        raise HTTPException(404, f"the job has no IR for a stage {stage[:64]!r}; the stages that have ended: {names}")
-    if (dump := await context_of(request).store.builds.dump(job.build, stage)) is None:
-        raise HTTPException(410, "that IR is no longer stored")
-    return dump
-
-
-@router.get(
     "/{job_id}/artifact",
     response_class=Response,
     responses={
         200: {"description": "The zip", "content": _ZIP, "headers": _ETAG},
         206: {"description": "A part of it", "content": _ZIP, "headers": _ETAG | headers({"Content-Range": "Which."})},
         304: {"description": "`If-None-Match` names it", "headers": _ETAG},
-        **_NO_JOB,
+        **NO_JOB,
         **problems(
             {
                 409: "the job has not succeeded",

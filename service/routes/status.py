@@ -8,11 +8,13 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from api_schemas.access import Access
 from api_schemas.jobs import Stats, TargetList, WorkerList
+from api_schemas.report import Example
 from api_schemas.targets import TARGETS
 from service.access import ACCESS_PATH
 from service.context import context_of
 from service.metrics import metrics_text
 from service.openapi import NEEDS_REDIS
+from service.samples import samples
 
 router = APIRouter(tags=["status"])
 
@@ -55,6 +57,12 @@ async def get_metrics(request: Request) -> Response:
     store = context_of(request).store
     text = metrics_text(await store.tallies.snapshot(), len(await store.workers()))
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@router.get("/v1/examples")
+async def list_examples() -> list[Example]:
+    """Some modules to try."""
+    return samples()
 
 
 @router.get("/healthz", responses=_WELL)

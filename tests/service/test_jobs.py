@@ -150,3 +150,13 @@ def test_jobs_are_listed_newest_first_with_filters_and_pages(http):
     assert listed(state="failed")[0] == listed(name="two")[0] == listed("sum=a=two")[0] == [ids[1]]
     first, cursor = listed(limit=2)
     assert first + listed(limit=2, cursor=cursor)[0] == ids[::-1]
+
+
+def test_the_source_the_report_and_the_kernels_of_a_job(http):
+    text = modules.fresh()
+    good, bad = (f"/v1/jobs/{ended(http, submit(http, each))['id']}" for each in (text, modules.broken()))
+    assert http.get(f"{good}/source").text == text
+    [kernel] = http.get(f"{good}/report").json()["functions"]["main"]["kernels"]
+    assert f"@{kernel['name']}(" in http.get(f"{good}/kernels/{kernel['name']}").json()["code"]
+    asked = f"{bad}/source", f"{bad}/report", f"{good}/kernels/none", f"{good}/stages/.report"
+    assert [http.get(path).status_code for path in asked] == [200, 409, 410, 404]

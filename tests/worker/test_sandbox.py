@@ -113,11 +113,11 @@ async def test_a_damaged_data_file_fails_the_compile_and_is_forgotten(build, sto
         assert (await build(sandbox, modules.fresh())).failure is None
 
 
-def test_a_bug_in_the_compiler_is_told_as_ours_and_its_traceback_is_only_logged(monkeypatch, capsys):
+def test_a_bug_in_the_compiler_is_told_as_ours_and_its_traceback_is_only_logged(monkeypatch, caplog):
     monkeypatch.setattr(child, "compile_module", lambda *args, **kwargs: 1 / 0)
     _, result = child._compile(spec_of(digest_of(b"")), Source(b""), print, 1 << 30)
     [diagnostic] = result.diagnostics
     assert diagnostic.message == "internal compiler error: ZeroDivisionError: division by zero"
     assert "bug in Shardforge" in diagnostic.hint
     assert result.failure == "crash"
-    assert "Traceback" in capsys.readouterr().err
+    assert "Traceback" in caplog.text
