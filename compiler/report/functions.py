@@ -33,9 +33,8 @@ def report_on(function: Function, meshes: Sequence[Mesh], plan: Plan, info: Func
             kernels_of[operation_number].append(number)
     collectives = zip(info.collectives, (step for step in steps if isinstance(step, Collective)), strict=True)
 
-    params = (buffer for port in function.params for buffer in port.buffers)
-    used = (value for operation in operations for value in (*operation.caches, *operation.operands, *operation.results))
-    values: dict[Value, None] = dict.fromkeys((*params, *function.caches, *used, *function.result.buffers))
+    used = (value for operation in operations for value in operation.values)
+    values: dict[Value, None] = dict.fromkeys([*function.inputs, *function.caches, *used, *function.result.buffers])
     numbers = {value: number for number, value in enumerate(values)}
     describer = _Values(function, meshes)
     return report.FunctionReport(
@@ -48,7 +47,7 @@ def report_on(function: Function, meshes: Sequence[Mesh], plan: Plan, info: Func
         operations=[
             report.GraphOperation(
                 op=operation.op,
-                operands=[numbers[value] for value in dict.fromkeys((*operation.operands, *operation.caches))],
+                operands=[numbers[value] for value in operation.values if value not in operation.results],
                 results=[numbers[value] for value in operation.results],
                 line=operation.location.line if operation.location else None,
                 node=operation.location.node if operation.location else None,
