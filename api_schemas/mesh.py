@@ -39,12 +39,12 @@ class Mesh(BaseModel):
             )
         if self.axes is not None and not len(set(self.axes)) == len(self.axes) == len(self.shape):
             raise ValueError(f"a mesh of shape {list(self.shape)} needs {len(self.shape)} distinct axis names")
-        if len(self.device_ids) != self.size:
-            raise ValueError(
-                f"a mesh of shape {list(self.shape)} needs {self.size} devices, not {len(self.device_ids)}"
-            )
-        if len(set(self.device_ids)) != self.size:
-            raise ValueError(f"a device is repeated in {list(self.device_ids)}")
+        if self.devices is None:
+            return self
+        if len(self.devices) != self.size:
+            raise ValueError(f"a mesh of shape {list(self.shape)} needs {self.size} devices, not {len(self.devices)}")
+        if len(set(self.devices)) != self.size:
+            raise ValueError(f"a device is repeated in {list(self.devices)}")
         return self
 
 

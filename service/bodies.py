@@ -3,9 +3,11 @@
 import asyncio
 import codecs
 import io
+import re
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
+from itertools import takewhile
 from typing import Any, BinaryIO
 
 from fastapi import HTTPException, Request
@@ -27,12 +29,16 @@ _REQUEST_REMEDY = "upload the module as a blob, or raise SHARDFORGE_MAX_REQUEST_
 _MOST_FILES = 512
 _PIECE_BYTES = 1 << 20
 _JSON_FIELDS = ("mesh", "options", "labels")
+_MOST_FAULTS = 1000
+_LONGEST_LENGTH = 20
+_TEXT_FIELD = re.compile(rb'"text"\s*+:\s*+"[^"\\]*+(?:\\.[^"\\]*+)*+')
 
 
 def limited(request: Request, most_bytes: int, remedy: str) -> Request:
     """The same request, whose body is refused with a 413 as soon as it is known to pass `most_bytes`."""
     too_large = _too_large(most_bytes, remedy)
-    if int(request.headers.get("content-length", 0)) > most_bytes:
+    length = request.headers.get("content-length", "0")
+    if len(length) > _LONGEST_LENGTH or int(length) > most_bytes:
         raise too_large
     received = 0
 
@@ -53,8 +59,11 @@ async def job_request(request: Request, settings: ServiceSettings) -> AsyncItera
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     most_bytes = settings.max_request_size
     if media_type == "application/json":
+        body = await limited(request, most_bytes, _REQUEST_REMEDY).body()
+        if len(body) > settings.max_spec_size:
+            check_spec_size(len(body) - _text_bytes(body, settings.max_spec_size), settings)
         with _validating():
-            job = JobRequest.model_validate_json(await limited(request, most_bytes, _REQUEST_REMEDY).body())
+            job = JobRequest.model_validate_json(body)
         if job.module.text is None:
             yield job, {}
         else:
@@ -66,10 +75,23 @@ async def job_request(request: Request, settings: ServiceSettings) -> AsyncItera
         request = limited(request, max(most_bytes, settings.max_blob_size), BLOB_REMEDY)
         async with request.form(max_files=_MOST_FILES, max_fields=16, max_part_size=most_bytes) as form:
             with _validating():
-                parsed = await _read_form(form, most_bytes)
+                parsed = await _read_form(form, settings)
             yield parsed
     else:
         raise HTTPException(415, f"send application/json or multipart/form-data, not {media_type or 'an untyped body'}")
+
+
+def check_spec_size(size: int, settings: ServiceSettings) -> None:
+    """Unlike a module, the rest of a request is parsed by the API, and is read again whenever its job is."""
+    if size > settings.max_spec_size:
+        fault = f"apart from its module, the request is over the limit of {settings.max_spec_size.human_readable()}"
+        raise HTTPException(413, f"{fault}; SHARDFORGE_MAX_SPEC_SIZE sets it")
+
+
+def _text_bytes(body: bytes, latest_start: int) -> int:
+    """The room that the module's text takes in this JSON. To parse it, if it is of tiny values, would take minutes."""
+    fields = takewhile(lambda field: field.start() <= latest_start, _TEXT_FIELD.finditer(body))
+    return max((field.end() - field.start() for field in fields), default=0)
 
 
 @contextmanager
@@ -77,10 +99,12 @@ def _validating() -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
+        if error.error_count() > _MOST_FAULTS:  # pydantic lists all of them or none
+            raise HTTPException(422, f"the request has {error.error_count()} faults, too many to list") from None
         raise RequestValidationError(error.errors(include_input=False)) from None
 
 
-async def _read_form(form: FormData, most_bytes: int) -> tuple[JobRequest, Enclosed]:
+async def _read_form(form: FormData, settings: ServiceSettings) -> tuple[JobRequest, Enclosed]:
     """Any field may come as a file. The module stays bytes, for the compiler to decode; its file name names the job.
 
     Each part named `files` holds external data. Its file name is the location in the model, and never a path here.
@@ -88,7 +112,7 @@ async def _read_form(form: FormData, most_bytes: int) -> tuple[JobRequest, Enclo
     fields: dict[str, Any] = {}
     files: dict[str, str] = {}
     enclosed: dict[str, BinaryIO] = {}
-    job_name = None
+    job_name, most_bytes, spec_bytes = None, settings.max_request_size, 0
 
     async def enclose(file: BinaryIO) -> str:
         file.seek(0)
@@ -112,6 +136,7 @@ async def _read_form(form: FormData, most_bytes: int) -> tuple[JobRequest, Enclo
         elif size and file_name and name not in JobRequest.model_fields:
             raise HTTPException(422, f"the form has no field {name!r}; send external data as: -F files=@{file_name}")
         elif size:
+            check_spec_size(spec_bytes := spec_bytes + size, settings)
             file.seek(0)
             fields[name] = _form_value(name, file.read())
         elif file_name:  # a field that a browser left empty names no file

@@ -15,6 +15,7 @@ from fastapi import FastAPI
 
 from service.access import Policy
 from service.app import create_app
+from service.connections import BoundedConnection
 from service.listener import url_of
 from service.settings import ServiceSettings
 from service.supervisor import Supervised
@@ -61,7 +62,7 @@ async def run_service(
         upkeep = partial(store.upkeep.run, int(settings.cache_size), settings.keep_seconds)
         await stack.enter_async_context(repeating(upkeep, _CHORE_SECONDS))
         await stack.enter_async_context(_running(workers, redis, hurry))
-        await _serve_api(listener, create_app(store, settings, policy), store, stop)
+        await _serve_api(listener, create_app(store, settings, policy), store, settings.stall_seconds, stop)
 
 
 @asynccontextmanager
@@ -102,10 +103,13 @@ def _tell_cut_reply_quietly(record: logging.LogRecord) -> bool:
     return not is_cut
 
 
-async def _serve_api(listener: socket.socket, app: FastAPI, store: Store, stop: asyncio.Event) -> None:
+async def _serve_api(
+    listener: socket.socket, app: FastAPI, store: Store, stall_seconds: float, stop: asyncio.Event
+) -> None:
     logging.getLogger("uvicorn.error").addFilter(_tell_cut_reply_quietly)
     config = uvicorn.Config(
         app,
+        http=partial(BoundedConnection, stall_seconds=stall_seconds),  # type: ignore[arg-type]
         log_config=None,
         access_log=False,
         lifespan="off",

@@ -1,5 +1,6 @@
 """Admitting a job: what is refused, and what is stored for it."""
 
+import io
 import logging
 from collections.abc import AsyncIterable
 
@@ -10,7 +11,7 @@ from api_schemas.diagnostics import CompileError, Diagnostic
 from api_schemas.jobs import BlobInfo, BuildSpec, Job, JobRequest
 from api_schemas.options import CompileOptions
 from api_schemas.targets import CUDA_TARGETS, resolve_target
-from service.bodies import Enclosed
+from service.bodies import Enclosed, check_spec_size
 from service.context import Context
 from store.blobs import file_pieces
 from store.errors import DamagedBlob, MissingBlob, NotOffered, OverBudget, QueueFull, StoreFull
@@ -30,17 +31,21 @@ async def submit(context: Context, asked: JobRequest, enclosed: Enclosed, idempo
         target=context.settings.default_target if asked.target in (None, "cpu") else resolve_target(asked.target or ""),
         options=asked.options or CompileOptions(),
     )
+    check_spec_size(len(spec.model_dump_json().encode()), context.settings)
     submission = Submission(spec, context.compiler, asked.name, asked.labels, idempotency_key=idempotency_key)
     # What came with the request is stored only for a new build, so that a cache hit is one call to Redis. But then it
     # is stored even if it seems to be there, which mends a damaged copy.
     unstored = dict(enclosed)
+    sizes = {digest: file.seek(0, io.SEEK_END) for digest, file in enclosed.items()}
     while True:
         try:
             return await _admit(context, submission, unstored)
         except MissingBlob as missing:
             digest = missing.args[0]
+        if sum(sizes.values()) > context.settings.cache_size:
+            raise _over_budget(context.settings.cache_size)
         if digest in unstored:
-            await store_blob(context, file_pieces(unstored.pop(digest)), digest)
+            await store_blob(context, file_pieces(unstored.pop(digest)), digest, sizes[digest])
         elif digest in enclosed:
             raise _no_room(context)
         else:
@@ -62,10 +67,7 @@ async def store_blob(context: Context, pieces: AsyncIterable[bytes], digest: str
     except DamagedBlob as error:
         raise HTTPException(422, str(error)) from None
     except OverBudget as error:
-        budget = ByteSize(error.args[0]).human_readable()
-        raise HTTPException(
-            413, f"that is more than the whole cache of {budget}; SHARDFORGE_CACHE_SIZE sets it"
-        ) from None
+        raise _over_budget(error.args[0]) from None
     except StoreFull:
         raise _no_room(context) from None
 
@@ -85,6 +87,11 @@ async def _admit(context: Context, submission: Submission, unstored: Enclosed | 
         raise HTTPException(429, detail, _COME_BACK) from None
     logger.log(logging.DEBUG if job.cached else logging.INFO, "accepted", extra={"job": job.id, "build": job.build})
     return job
+
+
+def _over_budget(budget: int) -> HTTPException:
+    whole = ByteSize(budget).human_readable()
+    return HTTPException(413, f"that is more than the whole cache of {whole}; SHARDFORGE_CACHE_SIZE sets it")
 
 
 def _no_room(context: Context) -> HTTPException:

@@ -25,8 +25,9 @@ CHUNK_BYTES = 1 << 20  # part of the stored format
 _HOLD_SECONDS = 30
 
 _RESERVE = f"""
-local upload, size = KEYS[1], tonumber(ARGV[1])
-if size > budget() then return redis.call('HGET', LEDGER, 'budget') end
+local upload, size, foreseen, insist = KEYS[1], tonumber(ARGV[1]), tonumber(ARGV[2]), ARGV[3] == '1'
+if math.max(size, foreseen) > budget() then return redis.call('HGET', LEDGER, 'budget') end
+if not (insist or could_fit(foreseen)) then return 0 end
 hold(upload, 'writer', now() + {_HOLD_SECONDS * 1000})
 return grow(upload, size) and 1 or 0
 """
@@ -74,18 +75,17 @@ class Blobs:
     async def put_stream(
         self, pieces: AsyncIterable[bytes], expected: str | None = None, *, size: int = 0, insist: bool = False
     ) -> BlobInfo:
-        """Store the pieces as one blob, or store nothing. A `size` that is known spares evicting for one too large.
+        """Store the pieces as one blob, or store nothing. If its `size` is known, one that cannot fit evicts nothing.
 
         Raises DamagedBlob if the digest is not `expected`; OverBudget; and StoreFull, unless told to `insist`.
         """
-        if size > CHUNK_BYTES and size > (budget := int(await self._redis.hget(keys.LEDGER, "budget") or size)):
-            raise OverBudget(budget)
         upload = keys.upload(uuid.uuid4().hex)
         hasher, written, count = hashlib.sha256(), 0, 0
         try:
             async for chunk in _chunks(pieces):
                 written += len(chunk)
-                if isinstance(has_room := await self._reserve([upload], [written]), bytes):
+                foreseen = max(size, written) if count == 0 else 0
+                if isinstance(has_room := await self._reserve([upload], [written, foreseen, int(insist)]), bytes):
                     raise OverBudget(int(has_room))
                 if not (has_room or insist):
                     raise StoreFull

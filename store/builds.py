@@ -15,6 +15,7 @@ from redis.asyncio import Redis
 from api_schemas.diagnostics import Diagnostic
 from api_schemas.jobs import BlobInfo, BuildSpec, Failure, StageTiming
 from store import keys
+from store.abridging import abridged
 from store.scripts import script
 from store.tallies import increments
 
@@ -190,7 +191,7 @@ class Builds:
         stored: list[str | int] = [artifact.digest, artifact.size] if artifact else []
         durations = [("wait_seconds", attempt.waited_seconds), ("compile_seconds", seconds)]
         durations += [(f"stage_seconds {stage.name}", stage.seconds) for stage in stages]
-        result = compiler, _DIAGNOSTICS.dump_json(diagnostics), failure
+        result = compiler, _DIAGNOSTICS.dump_json(abridged(diagnostics)), failure
         times = _STAGES.dump_json(stages), json.dumps(list(increments(durations)))
         return bool(await self._finish(args=[attempt.build, attempt.number, *result, *times, *stored]))
 

@@ -49,7 +49,7 @@ class Store:
         return job
 
     async def requeue_stranded(self, lane: str) -> None:
-        """Queue open builds that have no message in the lane, as after a crash between recording a job and queueing it.
+        """Queue open builds that have no message in the lane: it had no worker, or a crash came before their queueing.
 
         Only the oldest are looked at; a stranded build becomes one of them as the others end.
         """

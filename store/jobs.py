@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _SCAN_STEP = 100
 _MOST_SCANNED = 2000
+_MOST_SCANNED_BYTES = 4 << 20
 
 _READ_JOB = """
 local function read_job(id)
@@ -36,12 +37,22 @@ local function read_job(id)
 end
 """
 
-_READ = """
-local jobs = {}
-for _, id in ipairs(ARGV) do
-    jobs[#jobs + 1] = read_job(id) or nil
+_READ = "return read_job(ARGV[1])"
+
+# Reads jobs until their bytes reach the allowance. Gives those, how many ids that took, and what is left of it.
+_READ_SOME = """
+local jobs, count, allowance = {}, 0, tonumber(ARGV[1])
+while count + 1 < #ARGV and allowance > 0 do
+    count = count + 1
+    local job = read_job(ARGV[count + 1])
+    if job then
+        table.insert(jobs, job)
+        for part = 2, 3 do
+            for _, text in ipairs(job[part]) do allowance = allowance - #text end
+        end
+    end
 end
-return jobs
+return {jobs, count, allowance}
 """
 
 _SUBMIT = """
@@ -127,6 +138,7 @@ class Jobs:
         self._redis = redis
         self._changes = changes
         self._read = script(redis, _READ_JOB + _READ)
+        self._read_some = script(redis, _READ_JOB + _READ_SOME)
         self._submit = BatchedScript(redis, _READ_JOB + _SUBMIT)
         self._cancel = script(redis, _READ_JOB + _CANCEL)
 
@@ -159,8 +171,8 @@ class Jobs:
         return _parse_if_whole(reply) if reply else None
 
     async def get(self, job_id: str) -> Job | None:
-        found = await self._read(args=[job_id])
-        return _parse_if_whole(found[0]) if found else None
+        reply = await self._read(args=[job_id])
+        return _parse_if_whole(reply) if reply else None
 
     async def follow(self, job: Job, seconds: float = float("inf")) -> AsyncGenerator[Job]:
         """The job as it is now and after each change, until it ends, time is up or the store is closing."""
@@ -181,27 +193,28 @@ class Jobs:
     ) -> JobPage:
         """Wanted jobs, newest first. Each of the `indexes` holds them all, and only the smallest is searched.
 
-        The search is bounded, so a page that has a next one may still be short.
+        The search is bounded in jobs and in bytes, so a page that has a next one may still be short.
         """
         sizes = {index: await self._redis.zcard(index) for index in indexes}
         index = min(sizes, key=sizes.__getitem__, default=keys.JOBS)
         jobs: list[Job] = []
-        scanned = 0
-        while scanned < _MOST_SCANNED:
+        scanned, allowance = 0, _MOST_SCANNED_BYTES
+        while scanned < _MOST_SCANNED and allowance > 0:
             newest, step = (
                 "+inf" if cursor is None else f"({cursor}",
                 _SCAN_STEP if scanned else min(limit + 1, _SCAN_STEP),
             )
             entries: Any = await self._redis.zrevrangebyscore(index, newest, "-inf", 0, step, withscores=True)
             sequence = {job_id: int(score) for job_id, score in entries}
-            for reply in await self._read(args=list(sequence)):
+            replies, count, allowance = await self._read_some(args=[allowance, *sequence])
+            for reply in replies:
                 if (job := _parse_if_whole(reply)) and wanted(job):
                     if len(jobs) == limit:
                         return JobPage(jobs=jobs, next_cursor=str(sequence[reply[0]] + 1))
                     jobs.append(job)
-            if len(sequence) < step:
+            if count == len(sequence) < step:
                 return JobPage(jobs=jobs, next_cursor=None)
-            cursor, scanned = min(sequence.values()), scanned + step
+            cursor, scanned = int(entries[count - 1][1]), scanned + count
         return JobPage(jobs=jobs, next_cursor=str(cursor))
 
 

@@ -1,7 +1,7 @@
 """Which workers there are, and which targets they offer.
 
 A worker takes its builds from one lane of the queue, by the targets that it can compile. A build goes into every lane
-that can serve it, and belongs to the first worker that starts it.
+that has a worker for it, and belongs to the first worker that starts it.
 """
 
 from collections.abc import Collection, Iterable
@@ -62,8 +62,7 @@ class Offers:
         return [target for target in TARGETS if target.encode() in offered]
 
     async def lanes_for(self, target: str) -> list[str]:
-        """Those that can serve it and have a worker; or, if none has, all that can."""
+        """Those that can serve it and have a worker. No one might ever read the others."""
         workers = await self._since([keys.WORKERS], [_PRESENT_MILLISECONDS])
         present = {name.decode().partition(" ")[0] for name in workers}
-        able = [lane for lane, targets in LANES.items() if target in targets]
-        return [lane for lane in able if lane in present] or able
+        return [lane for lane, targets in LANES.items() if target in targets and lane in present]

@@ -56,6 +56,18 @@ local function evict_while(is_due, most)
     end
 end
 
+-- Whether evicting could make room for so many more bytes. It evicts nothing.
+local function could_fit(size)
+    local lacking, rank = (redis.call('HGET', LEDGER, 'bytes') or 0) + size - budget(), 0
+    while lacking > 0 do
+        local key = redis.call('ZRANGE', LAST_USES, rank, rank)[1]
+        if not key then return false end
+        if not is_held(key) then lacking = lacking - (redis.call('HGET', SIZES, key) or 0) end
+        rank = rank + 1
+    end
+    return true
+end
+
 -- Gives an entry its new size, and makes room for it. False if what is held leaves too little.
 local function grow(key, size)
     set_size(key, size)

@@ -11,6 +11,7 @@ MODULE = {"module": {"text": "x"}}
 FILE = {"module": ("m.py", "x")}
 JSON = {"content-type": "application/json"}
 UNKNOWN = digest_of(b"never uploaded")
+TINY_VALUES = b"[" + b"0," * 600_000 + b"0]"
 
 
 def assert_problem(reply, status, words):
@@ -36,6 +37,10 @@ def assert_problem(reply, status, words):
         ({"content": b"{", "headers": JSON}, 422, "Invalid JSON"),
         ({"content": b"[" * 100_000, "headers": JSON}, 422, "Invalid JSON"),
         ({"content": b'{"module": {"text": "\\ud800"}}', "headers": JSON}, 422, "Invalid JSON"),
+        ({"content": b'{"options": {"weights": %b}}' % TINY_VALUES, "headers": JSON}, 413, "MAX_SPEC_SIZE"),
+        ({"files": FILE | {"mesh": ("mesh.json", TINY_VALUES)}}, 413, "MAX_SPEC_SIZE"),
+        ({"json": MODULE | {"mesh": {"placements": {"text": "R" * (1 << 20)}}}}, 413, "MAX_SPEC_SIZE"),
+        ({"json": MODULE | {"options": {"weights": [0] * 2000}}}, 422, "2000 faults"),
         ({"data": {"module": "x"}}, 415, "multipart/form-data"),
         ({"files": {"mesh": (None, "2")}}, 422, "module: Field required"),
         ({"files": FILE, "data": {"options": "{"}}, 422, "'options'"),
@@ -88,6 +93,11 @@ def test_a_body_over_the_limit_is_refused_whether_or_not_it_declares_its_length(
     big = bytes(BLOB_LIMIT + 1)
     assert_problem(http.put(f"/v1/blobs/{digest_of(big)}", content=iter([big])), 413, "SHARDFORGE_MAX_BLOB_SIZE")
     assert http.head(f"/v1/blobs/{digest_of(big)}").status_code == 404
+
+
+def test_the_text_of_a_module_is_not_held_to_the_limit_on_the_rest(http):
+    body = {"labels": {"text": "x"}, "module": {"text": '# "\\", [0]\n' * 100_000}}
+    assert http.post("/v1/jobs", json=body).status_code == 202
 
 
 def test_a_blob_is_stored_only_under_its_own_digest(http):

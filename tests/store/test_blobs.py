@@ -112,3 +112,16 @@ async def test_a_blob_is_not_evicted_while_it_is_read(store):
     assert first + b"".join([chunk async for chunk in reader]) == data
     await store.upkeep.run(3 * CHUNK_BYTES, 60)
     assert await present(store, info, await store.blobs.put(other)) == [False, True]
+
+
+async def test_an_upload_that_cannot_fit_evicts_nothing(store):
+    await store.upkeep.run(4 * CHUNK_BYTES, 60)
+    idle, busy = await store.blobs.put(b"idle"), await store.blobs.put(bytes(2 * CHUNK_BYTES))
+    await anext(reader := store.blobs.read(busy.digest, busy.size))
+    for size, refusal in (2 * CHUNK_BYTES + 1, StoreFull), (4 * CHUNK_BYTES + 1, OverBudget):
+        with pytest.raises(refusal):
+            await store.blobs.put_stream(pieces(bytes(size)), size=size)
+    assert await present(store, idle, busy) == [True, True]
+    await store.blobs.put_stream(pieces(b"x" * busy.size), size=busy.size)
+    assert await present(store, idle, busy) == [False, True]
+    await reader.aclose()

@@ -51,6 +51,7 @@ def test_every_part_of_a_request_is_in_its_cache_key():
 
 
 async def test_identical_requests_share_one_build_and_then_hit_the_cache(store, submit):
+    await store.offers.renew("worker", "cpu")
     jobs = await asyncio.gather(*(submit() for _ in range(200)))
     assert len({job.id for job in jobs}) == 200
     assert {(job.build, job.state, job.cached) for job in jobs} == {(jobs[0].build, "queued", False)}
@@ -124,18 +125,23 @@ async def test_a_build_that_was_recorded_but_never_queued_is_found(store, submit
     await asyncio.wait([consumer])
 
 
-async def test_a_build_goes_into_each_lane_that_can_serve_it(store, submit):
+async def test_a_build_goes_into_each_lane_that_has_a_worker_for_it(store, submit):
     async def lengths():
         return [await store.redis.xlen(f"{keys.queue(lane)}:stream") for lane in ("cpu", "cuda")]
 
     await submit(target="cuda")
     await store.requeue_stranded("cpu")
-    assert await lengths() == [0, 1]
     await submit()
-    assert await lengths() == [1, 2]
+    assert await lengths() == [0, 0]
+    await store.requeue_stranded("cuda")
+    assert await lengths() == [0, 2]
     await store.offers.renew("worker", "cuda")
     await submit(mesh="3")
-    assert await lengths() == [1, 3]
+    assert await lengths() == [0, 3]
+    await store.offers.renew("another", "cpu")
+    await submit(mesh="4")
+    await submit(mesh="4", target="cuda")
+    assert await lengths() == [1, 5]
 
 
 async def test_a_build_is_taken_over_only_from_a_silent_worker_or_one_that_hands_it_back(store, submit):
@@ -276,3 +282,23 @@ async def test_pages_hold_every_wanted_job_once_newest_first(store, submit, limi
             break
         cursor = int(page.next_cursor)
     assert found == [job.id for job in reversed(jobs) if job.name == "4"]
+
+
+async def test_a_page_of_large_jobs_ends_early_and_the_next_goes_on(store, submit, monkeypatch):
+    monkeypatch.setattr("store.jobs._MOST_SCANNED_BYTES", 15_000)
+    made = [(await submit(options={"weights": ["w" * 10_000]})).id for _ in range(5)]
+    pages = [await store.jobs.page(lambda job: True, 50, None)]
+    while pages[-1].next_cursor:
+        pages.append(await store.jobs.page(lambda job: True, 50, int(pages[-1].next_cursor)))
+    assert [[job.id for job in page.jobs] for page in pages] == [made[:2:-1], made[2:0:-1], made[:1]]
+
+
+async def test_diagnostics_are_kept_within_bounds(store, submit):
+    job, short = await submit(), Diagnostic(message="no", line=1, column=2, source_line="x = y")
+    long = Diagnostic(message="m" * 100_000, line=2, column=90_000, source_line="s" * 100_000)
+    await store.builds.finish(await store.builds.start(job.build, "w"), "v1", None, [short, *[long] * 200])
+    first, *others, last = (await store.jobs.get(job.id)).diagnostics
+    assert first == short
+    assert set(others) == {Diagnostic(message="m" * 4096 + "…", line=2, column=90_000)}
+    assert last.message == f"{200 - len(others)} more diagnostics are left out"
+    assert await store.redis.hstrlen(keys.build(job.build), "diagnostics") < 257 << 10
