@@ -1,0 +1,32 @@
+/** A subject is what can be selected: `{value}`, `{op}`, `{kernel}` or `{collective}`. Its key is the URL's too. */
+
+/** The program's list of each kind. */
+const KINDS = { value: "values", op: "operations", kernel: "kernels", collective: "collectives" };
+
+export function fromQuery(program, query) {
+  for (const [kind, list] of Object.entries(KINDS)) {
+    const found = program[list].find((each) => each.id === query[kind]);
+    if (found) return { [kind]: found };
+  }
+  return null;
+}
+
+export const toQuery = (subject) => Object.fromEntries(Object.entries(subject ?? {}).map(([kind, { id }]) => [kind, id]));
+
+export const isSame = (a, b) => Object.keys(KINDS).every((kind) => a?.[kind] === b?.[kind]);
+
+/** The cards that show a subject. One that is not drawn is shown by the nearest cards that use it. */
+export function cardsOf(subject, cards) {
+  if (!subject) return [];
+  const { value, op, kernel, collective } = subject;
+  const input = value && cards.find((card) => card.subject.value === value);
+  if (input) return [input];
+
+  const cardOf = new Map(cards.flatMap((card) => card.operations.map((operation) => [operation, card])));
+  const own = op ?? collective?.operation ?? value?.producer;
+  const reached = new Set(own ? [own] : (kernel?.operations ?? value?.users));
+  for (const operation of reached) {
+    if (!cardOf.has(operation)) operation.results.flatMap((each) => each.users).forEach((user) => reached.add(user));
+  }
+  return [...new Set([...reached].map((operation) => cardOf.get(operation)).filter(Boolean))];
+}

@@ -1,0 +1,39 @@
+/** The sharding tab. The chosen value, and the numbers given to symbols, are in the URL. */
+
+import { html, useMemo } from "../../preact.js";
+import { navigate } from "../../router.js";
+import { Notice } from "../parts.js";
+import { readProgram } from "../program.js";
+import { plural } from "../sizes.js";
+import { Collectives } from "./collectives.js";
+import { Memory } from "./memory.js";
+import { SymbolInputs, symbolsFromQuery } from "./symbols.js";
+import { Values } from "./values.js";
+
+export function ShardingView({ report, fn, query, link }) {
+  const program = useMemo(() => readProgram(fn, report.meshes), [fn]);
+  const symbols = symbolsFromQuery(fn.symbols, query);
+  const change = (changes) => navigate(link("sharding", { ...query, ...changes }), { replace: true });
+  const placed = useMemo(() => program.values.filter((value) => value.layout), [program]);
+  const meshes = report.meshes.map((mesh, index) => `mesh[${index}] is ${mesh.shape.join(" × ")}`);
+
+  return html`
+    <div class="stack sharding">
+      <div class="row spread">
+        <p class="muted">${[plural(fn.devices.length, "device"), ...meshes].join(" · ")}</p>
+        <${SymbolInputs} names=${fn.symbols} query=${query} change=${change} />
+      </div>
+      ${placed.length
+        ? html`<${Values} values=${placed} id=${query.value} ...${{ symbols, link, change }} />`
+        : html`
+            <div class="card">
+              <${Notice} title="Nothing is sharded">
+                No value of this function lies on a mesh. To split one, compile with a mesh, and give the value a placement.
+              <//>
+            </div>
+          `}
+      ${(placed.length > 0 || program.collectives.length > 0) && html`<${Collectives} ...${{ program, symbols, link }} />`}
+      <${Memory} memory=${fn.memory} symbols=${symbols} />
+    </div>
+  `;
+}
