@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from shardforge.cli.build import build_command
 from shardforge.cli.compile import compile_command
 from shardforge.cli.exits import reporting_failure
 from shardforge.cli.inspect import inspect_command
@@ -18,6 +19,7 @@ app = typer.Typer(
 app.command("serve")(reporting_failure(serve_command))
 app.command("worker")(reporting_failure(worker_command))
 app.command("compile")(reporting_failure(compile_command))
+app.command("build")(reporting_failure(build_command))
 app.command("run", cls=JobCommand)(reporting_failure(run_command))
 app.command("inspect")(reporting_failure(inspect_command))
 

@@ -1,4 +1,4 @@
-"""The arrays of `shardforge run`: its arguments, read from an .npz file or made up, and its results.
+"""The arrays of `run` and `build`: a function's arguments, read from an .npz file or made up, and its results.
 
 Files hold flat arrays: field i of a tuple `name` is `name.i`, and a shape is a 1-D array of integers.
 A cache is in no file: it starts empty, and a returned one is given as its count of rows.
@@ -7,6 +7,7 @@ A cache is in no file: it starts empty, and a returned one is given as its count
 import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -53,26 +54,44 @@ def assemble(params: Sequence[ValueInfo], arrays: Iterator[Array]) -> tuple[Any,
     return tuple(argument(param) for param in params)
 
 
-def read_arrays(path: Path, wanted: Mapping[str, ValueInfo]) -> list[Array]:
+def read_arrays(path: Path, wanted: Mapping[str, ValueInfo], allow_others: bool = True) -> list[Array]:
     """Each array by its parameter's name or, failing that, as in0, in1, ... Raises ValueError."""
+    described = [(name, f"the parameter {name}: {describe_type(value)}") for name, value in wanted.items()]
+    return read_named(path, described, "in", allow_others)
+
+
+def read_named(path: Path, wanted: Sequence[tuple[str, str]], prefix: str, allow_others: bool) -> list[Array]:
+    """For each name and its description, the array of that name, or else of the prefix and its position."""
+    with open_arrays(path) as stored:
+        keys = [name if name in stored else f"{prefix}{index}" for index, (name, _) in enumerate(wanted)]
+        for key, (name, described) in zip(keys, wanted, strict=True):
+            if key not in stored:
+                names = " or ".join(map(repr, dict.fromkeys([name, key])))
+                raise ValueError(
+                    f"{path} has no array {names} for {described}; it holds {', '.join(stored) or 'nothing'}"
+                )
+        if not allow_others and (others := [key for key in stored if key not in keys]):
+            raise ValueError(f"{path} holds {', '.join(others)}, but only {', '.join(keys) or 'nothing'} is wanted")
+        arrays = []
+        for key in keys:
+            try:
+                array = np.asarray(stored[key])
+            except Exception as error:  # zipfile, zlib and NumPy each have their own
+                raise ValueError(f"cannot read {key!r} from {path}: {error}") from error
+            arrays.append(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("=")))
+        return arrays
+
+
+@contextmanager
+def open_arrays(path: Path) -> Iterator[Mapping[str, Any]]:
+    """An .npz file, whose arrays are read when they are asked for. Raises ValueError."""
     with path.open("rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise ValueError(f"{path} is no .npz file; write one with numpy.savez")
-        file.seek(0)
-        with np.load(file) as stored:
-            arrays = []
-            for index, (name, value) in enumerate(wanted.items()):
-                if (key := name if name in stored else f"in{index}") not in stored:
-                    held = ", ".join(stored.files) or "nothing"
-                    raise ValueError(
-                        f"{path} has no array {name!r} or {key!r} for the parameter {name}: {describe_type(value)}; "
-                        f"it holds {held}"
-                    )
-                try:
-                    arrays.append(np.asarray(stored[key]))
-                except Exception as error:  # zipfile, zlib and NumPy each have their own
-                    raise ValueError(f"cannot read {key!r} from {path}: {error}") from error
-            return arrays
+        try:
+            stored = np.lib.npyio.NpzFile(file)
+        except zipfile.BadZipFile:
+            raise ValueError(f"{path} is no .npz file; write one with numpy.savez") from None
+        with stored:
+            yield stored
 
 
 def symbols(wanted: Mapping[str, ValueInfo]) -> list[str]:

@@ -12,7 +12,7 @@ from pydantic import ByteSize
 
 from api_schemas.diagnostics import CompileError
 from shardforge.artifact import ArtifactError
-from shardforge.cli.compilers import Result, RetrySeconds, compile_here, compile_on, connect
+from shardforge.cli.compilers import Result, RetrySeconds, Server, Token, compile_here, compile_on, connect
 from shardforge.cli.exits import Status, fail, prepare_output, using_file
 from shardforge.cli.progress import progress_line
 from shardforge.client import ServiceError
@@ -34,10 +34,8 @@ def compile_command(
     weights: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Treat these parameters as weights. May be repeated.")
     ] = None,
-    server: Annotated[
-        str | None, typer.Option(envvar="SHARDFORGE_SERVER", metavar="URL", help="Compile there, not in this process.")
-    ] = None,
-    token: Annotated[str | None, typer.Option(envvar="SHARDFORGE_TOKEN", help="Sent as a bearer token.")] = None,
+    server: Server = None,
+    token: Token = None,
     retry_seconds: RetrySeconds = 60,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="OUT.zip", show_default="the module's name, with .zip")

@@ -21,6 +21,10 @@ from shardforge.compilation import Request
 if TYPE_CHECKING:
     from compiler.pipeline import StageReport
 
+Server = Annotated[
+    str | None, typer.Option(envvar="SHARDFORGE_SERVER", metavar="URL", help="Compile there, not on this machine.")
+]
+Token = Annotated[str | None, typer.Option(envvar="SHARDFORGE_TOKEN", help="Sent as a bearer token.")]
 RetrySeconds = Annotated[
     float, typer.Option(envvar="SHARDFORGE_RETRY_SECONDS", min=0, help="How long to wait for a server that is away.")
 ]

@@ -17,6 +17,7 @@ class Status(IntEnum):
     DOES_NOT_COMPILE = 1
     WRONG_USAGE = 2
     UNREACHABLE = 3
+    GATE_FAILED = 4
 
 
 class Failure(Exception):

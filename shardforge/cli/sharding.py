@@ -26,7 +26,13 @@ def print_values(page: Page, values: Mapping[str, PlacedValue], most_ops: int | 
 def print_collectives(page: Page, function: FunctionInfo, meshes: Sequence[Mesh], sizes: Symbols) -> None:
     def row(each: CollectiveInfo) -> Sequence[object]:
         kind = f"{each.kind} ({each.reducer})" if each.reducer else each.kind
-        return kind, _route(each, meshes), each.node or each.line, _bytes(_evaluated(each.bytes, sizes)), each.cause
+        return (
+            kind,
+            _route(each, meshes),
+            each.node or each.line,
+            describe_bytes(_evaluated(each.bytes, sizes)),
+            each.cause,
+        )
 
     place = "node" if any(each.node for each in function.collectives) else "line"
     page.table(("collective", "over", place, "bytes", "cause"), map(row, function.collectives))
@@ -41,13 +47,13 @@ def print_memory(page: Page, function: FunctionInfo, sizes: Symbols) -> None:
     if all(isinstance(size, int) for amounts in groups for size in amounts):
         page.table(
             ("memory of device", *_MEMORY, "total"),
-            [(runs(devices), *map(_bytes, (*held, sum(map(int, held))))) for held, devices in groups.items()],
+            [(runs(devices), *map(describe_bytes, (*held, sum(map(int, held))))) for held, devices in groups.items()],
         )
         return
     page.table(
         ("memory of device", "for", "bytes (--size NAME=N gives numbers)"),
         [
-            (runs(devices), purpose, _bytes(size))
+            (runs(devices), purpose, describe_bytes(size))
             for held, devices in groups.items()
             for purpose, size in zip(_MEMORY, held, strict=True)
         ],
@@ -92,7 +98,7 @@ def _evaluated(size: Size, sizes: Symbols) -> Size:
         return size
 
 
-def _bytes(size: Size) -> str:
+def describe_bytes(size: Size) -> str:
     if isinstance(size, str):
         return size
     power = min(max(size.bit_length() - 1, 0) // 10, len(_UNITS) - 1)

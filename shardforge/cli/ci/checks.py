@@ -1,0 +1,89 @@
+"""The gate on results: an artifact is run on given inputs, and must give the expected outputs."""
+
+from pathlib import Path
+
+import numpy as np
+
+import shardforge
+from api_schemas.manifest import FunctionInfo, Manifest
+from api_schemas.targets import CUDA_TARGETS, runnable_targets
+from shardforge.artifact import Artifact
+from shardforge.cli import arrays
+from shardforge.cli.ci.config import Check, Gate, suggest
+from shardforge.cli.ci.outcomes import Verdict
+from shardforge.runtime.arrays import Array
+
+
+def check_name(check: Check) -> str:
+    return f"results ({Path(check.expected).name})"
+
+
+def entry_of(gate: Gate, manifest: Manifest) -> str:
+    """The function that a gate is about. Raises ValueError."""
+    names = [name for name, each in manifest.functions.items() if not each.internal]
+    entry = gate.entry or (names[0] if len(names) == 1 else "main")
+    if entry not in names:
+        raise ValueError(f"the module has no function {entry!r} for the gate's `entry`; {suggest(entry, names)}")
+    return entry
+
+
+def run_check(path: Path, check: Check) -> Verdict:
+    """This loads native code into the process."""
+    try:
+        artifact = Artifact.open(path)
+        target, entry = artifact.info.target, entry_of(check, artifact.info)
+        if target not in (*CUDA_TARGETS, *runnable_targets()):
+            raise ValueError(
+                f"not checked, as this machine cannot run {target}; "
+                "build on one that can, or list the targets to check in the check's `targets`"
+            )
+        info = artifact.info.functions[entry]
+        given = arrays.read_arrays(Path(check.inputs), arrays.leaves(info.params), allow_others=False)
+        names = _result_names(info)
+        described = [(name, f"the result {name}") for name in names]
+        expected = arrays.read_named(Path(check.expected), described, "out", allow_others=False)
+        function = shardforge.load(artifact, driver="simulator" if target in CUDA_TARGETS else None)[entry]
+        results = arrays.flatten(function(*arrays.assemble(info.params, iter(given))))
+    except (OSError, ValueError, TypeError, ArithmeticError, LookupError, MemoryError, RuntimeError) as error:
+        return Verdict(check_name(check), "failed", str(error) or type(error).__name__)
+    pairs = zip(names, results, expected, strict=True)
+    if faults := [f"{name} {fault}" for name, got, wanted in pairs if (fault := difference(got, wanted, check))]:
+        return Verdict(check_name(check), "failed", "; ".join(faults))
+    where = " in the simulator" * (target in CUDA_TARGETS)
+    return Verdict(check_name(check), "passed", f"within {_tolerance(check)}{where}")
+
+
+def difference(got: Array, expected: Array, check: Check) -> str | None:
+    """How a result differs from what was expected, if it does. Integers and booleans must be equal."""
+    if got.dtype.name == "bfloat16" and expected.dtype == "V2":  # how NumPy saves it
+        expected = expected.view(got.dtype)
+    if (got.dtype, got.shape) != (expected.dtype, expected.shape):
+        return f"is {got.dtype}{list(got.shape)}, but {expected.dtype}{list(expected.shape)} is expected"
+    is_exact = got.dtype.kind in "biu"
+    with np.errstate(all="ignore"):
+        ours, theirs = got.astype(np.float64), expected.astype(np.float64)
+        wrong = got != expected if is_exact else ~np.isclose(ours, theirs, check.rtol, check.atol, check.equal_nan)
+        if not wrong.any():
+            return None
+        # To argmax, a NaN is the largest.
+        worst = np.unravel_index(np.where(wrong, abs(ours - theirs), -1).argmax(), got.shape)
+    how = "differs" if is_exact else f"is outside {_tolerance(check)}"
+    hint = " (NaN matches NaN only with equal_nan = true)" * bool(np.isnan(ours[worst]) and np.isnan(theirs[worst]))
+    return (
+        f"{how} in {wrong.sum()} of {wrong.size} elements, "
+        f"most at {list(map(int, worst))}: {got[worst]!s}, where {expected[worst]!s} is expected{hint}"
+    )
+
+
+def _tolerance(check: Check) -> str:
+    return f"rtol {check.rtol:g}, atol {check.atol:g}"
+
+
+def _result_names(info: FunctionInfo) -> list[str]:
+    """One for each array of `arrays.flatten`, to which a shape is a tuple."""
+    return [
+        name
+        for result in info.results
+        for leaf in result.leaves()
+        for name in ([f"{leaf.name}.{at}" for at in range(len(leaf.sizes))] if leaf.kind == "shape" else [leaf.name])
+    ]
