@@ -13,7 +13,7 @@ from api_schemas.jobs import Job, StageTiming
 from api_schemas.problems import internal_error
 from shardforge import compilation
 from shardforge.artifact import Artifact
-from shardforge.cli.exits import fail, using_file
+from shardforge.cli.exits import Status, fail, using_file
 from shardforge.cli.progress import ProgressLine
 from shardforge.client import Client, ServiceError
 from shardforge.compilation import Request
@@ -83,7 +83,10 @@ def compile_on(client: Client, request: Request, name: str, line: ProgressLine, 
         )
 
     with using_file(Path(tempfile.gettempdir()), "download to"):
-        job, artifact = client.see_through(submit, on_change, line.transfer)
+        try:
+            job, artifact = client.see_through(submit, on_change, line.transfer)
+        except ServiceError as error:  # which may be an OSError too
+            fail(error, Status.UNREACHABLE)
     if job.state == "cancelled":
         return Result(None, [Diagnostic(message="the job was cancelled")], job.stages, job)
     if dump_dir:
