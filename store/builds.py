@@ -48,7 +48,7 @@ return {{
     redis.call('HINCRBY', BUILD .. id, 'attempts', 1),
     now() - (redis.call('ZSCORE', OPEN_BUILDS, id) or now()),
     redis.call('SRANDMEMBER', WAITERS .. id, {_MOST_JOBS_NAMED}),
-    unpack(redis.call('HMGET', BUILD .. id, 'spec', 'compiler')),
+    unpack(redis.call('HMGET', BUILD .. id, 'spec', 'compiler', 'excused')),
 }}
 """
 
@@ -58,7 +58,12 @@ redis.call('ZADD', RUNNING_BUILDS, now(), ARGV[1])
 return 1
 """
 
-_HAND_BACK = "if is_current(unpack(ARGV)) then set_state(ARGV[1], 'queued') end"
+_HAND_BACK = """
+local id, attempt, excused = unpack(ARGV)
+if not is_current(id, attempt) then return end
+redis.call('HINCRBY', BUILD .. id, 'excused', excused)
+set_state(id, 'queued')
+"""
 
 _PROGRESS = """
 local id, attempt, stages = unpack(ARGV, 1, 3)
@@ -127,6 +132,8 @@ class Attempt:
     waited_seconds: float
     jobs: tuple[str, ...]
     """The ids of the jobs that wait for it, or of some if they are many."""
+    lost: int
+    """How many of the attempts before it were cut short by a fault."""
 
 
 class Builds:
@@ -149,21 +156,22 @@ class Builds:
         """Begin the next attempt at a build; None if it has ended, or its attempt was renewed within that time."""
         if not (reply := await self._start(args=[build_id, worker, 1000 * patience_seconds])):
             return None
-        number, waited, jobs, spec_text, compiler = reply
+        number, waited, jobs, spec_text, compiler, excused = reply
         try:
             spec = BuildSpec.model_validate_json(spec_text or b"")
         except ValidationError:
             spec = None
         compiler = (compiler or b"").decode(errors="replace")
-        return Attempt(build_id, number, spec, compiler, waited / 1000, tuple(job.decode() for job in jobs))
+        waiting, lost = tuple(job.decode() for job in jobs), number - 1 - int(excused or 0)
+        return Attempt(build_id, number, spec, compiler, waited / 1000, waiting, lost)
 
     async def renew(self, attempt: Attempt) -> bool:
         """Show that the attempt goes on. False if it should not: the build is cancelled, or another worker has it."""
         return bool(await self._renew(args=[attempt.build, attempt.number]))
 
-    async def hand_back(self, attempt: Attempt) -> None:
-        """Let the next attempt start at once."""
-        await self._hand_back(args=[attempt.build, attempt.number])
+    async def hand_back(self, attempt: Attempt, *, excused: bool = False) -> None:
+        """Let the next attempt start at once. One that is excused does not count as lost."""
+        await self._hand_back(args=[attempt.build, attempt.number, int(excused)])
 
     async def progress(
         self, attempt: Attempt, stages: Sequence[StageTiming], dump: str, documents: Mapping[str, str] | None = None

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import sys
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
@@ -61,8 +62,9 @@ class Builder:
                 except ChildKilled:
                     logger.warning("the compiler's process was killed", extra=_ids(attempt))
                 finally:
+                    is_stopping = isinstance(sys.exception(), asyncio.CancelledError)
                     with suppress(RedisError):
-                        await builds.hand_back(attempt)
+                        await builds.hand_back(attempt, excused=is_stopping)
         except RedisError as error:
             logger.warning("the build is left for another attempt: %s", error, extra={"build": build_id})
 
@@ -89,7 +91,7 @@ class Builder:
                 return
 
     async def _produce(self, attempt: Attempt, stages: list[StageTiming]) -> _Product:
-        if attempt.number > self._max_attempts:
+        if attempt.lost >= self._max_attempts:
             return _Product(failures.too_many_attempts(self._max_attempts))
         if attempt.spec is None:
             return _Product(failures.module_lost())
@@ -108,7 +110,7 @@ class Builder:
             except OverBudget as error:
                 return _Product(failures.over_budget(error.args[0]))
             except ChildKilled:
-                if attempt.number < self._max_attempts:
+                if attempt.lost + 1 < self._max_attempts:
                     raise
                 return _Product(failures.killed(attempt.number))
 

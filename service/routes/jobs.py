@@ -121,7 +121,7 @@ async def list_jobs(
     limit: Annotated[int, Query(ge=1, le=500)] = 50,
     cursor: Annotated[str | None, Query(pattern=r"^[0-9]{1,15}$")] = None,
 ) -> JobPage:
-    """Jobs, newest first. A filtered page may be short or empty: the list goes on until `next_cursor` is null."""
+    """Jobs, newest first. A page may be short or empty: the list goes on until `next_cursor` is null."""
     labels = [pair.split("=", 1) for pair in label]
 
     def wanted(job: Job) -> bool:

@@ -88,13 +88,15 @@ def test_a_service_whose_own_workers_lack_cuda_refuses_it_at_once(start_service)
     assert listed["unavailable"] == list(CUDA_TARGETS)
 
 
-def test_a_second_signal_hands_the_job_back_and_attempts_are_capped(farm):
+def test_a_second_signal_hands_the_job_back_and_only_lost_attempts_are_capped(farm):
     client, _, add_worker = farm
-    first = add_worker(SHARDFORGE_DRAIN_SECONDS="1000")
+    first = add_worker(SHARDFORGE_DRAIN_SECONDS="1000", SHARDFORGE_LEASE_SECONDS="2")
     job = client.submit(modules.endless())
     eventually(lambda: client.job(job).state == "running")
-    add_worker(SHARDFORGE_MAX_ATTEMPTS="1")
+    others = [add_worker(SHARDFORGE_MAX_ATTEMPTS="1", SHARDFORGE_LEASE_SECONDS="2") for _ in range(2)]
     first.send_signal(signal.SIGINT)
     first.send_signal(signal.SIGTERM)
     assert first.wait(60) == 0
+    eventually(lambda: (now := client.job(job)).attempts == 2 and now.state == "running" and now.stages)
+    next(each for each in others if client.job(job).worker.endswith(f"#{each.pid}")).kill()
     assert "given up after attempt 1" in client.wait(job, timeout=60).diagnostics[0].message
