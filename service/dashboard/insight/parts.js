@@ -15,7 +15,7 @@ export function SourceLink({ line, node, link }) {
 
 export function Reasons({ value }) {
   return html`
-    <ul class="reasons">
+    <ul class="explanations">
       ${explanations(value).map(
         ({ sentence, steps }) => html`
           <li>

@@ -34,13 +34,15 @@ export function Search({ label, entries, choose }) {
   return html`
     <div class="finder">
       <input type="search" role="combobox" aria-label=${label} placeholder=${label} autocomplete="off" value=${text}
-        aria-controls="matches" aria-expanded=${String(isOpen)} aria-activedescendant=${shown.length ? `match-${active}` : null}
+        aria-controls="matches" aria-expanded=${String(isOpen)}
+        aria-activedescendant=${shown.length ? `match-${active}` : null}
         onInput=${(event) => type(event.target.value)} onKeyDown=${onKeyDown} />
       <div class="matches" hidden=${!isOpen} onMouseDown=${(event) => event.preventDefault()}>
         <ul id="matches" role="listbox" aria-label="Matches">
           ${shown.map(
             (entry, index) => html`
-              <li id="match-${index}" role="option" aria-selected=${String(index === active)} onClick=${() => pick(entry)}>
+              <li id="match-${index}" role="option" aria-selected=${String(index === active)}
+                onClick=${() => pick(entry)}>
                 <code>${entry.name}</code> <span class="muted">${entry.note}</span>
               </li>
             `,

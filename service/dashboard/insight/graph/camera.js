@@ -8,6 +8,8 @@
 const MARGIN = 16;
 const NEAREST = 2;
 const READABLE = 0.8;
+/** Any smaller, a long graph would be a line. The minimap shows all of it. */
+const FARTHEST = 0.06;
 
 const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
 
@@ -21,20 +23,24 @@ export function visibleBox({ x, y, scale }, frame) {
   return { x: x - width / 2, y: y - height / 2, width, height };
 }
 
-export function fitted(whole, frame) {
-  const scale = Math.min((frame.width - 2 * MARGIN) / whole.width, (frame.height - 2 * MARGIN) / whole.height, 1);
-  return { ...middleOf(whole), scale };
+/** The whole drawing; or if it is too long for that, as much as can be made out around the height `y`. */
+export function fitted(whole, frame, y = 0) {
+  const [width, height] = [frame.width - 2 * MARGIN, frame.height - 2 * MARGIN];
+  const scale = clamp(Math.min(width / whole.width, height / whole.height), FARTHEST, 1);
+  const reach = Math.min(height / scale, whole.height) / 2;
+  return { x: whole.width / 2, y: clamp(y, reach, whole.height - reach), scale };
 }
 
-/** All of the drawing if it can be read so, and otherwise its top. */
+/** All of the drawing if it can be read so, and otherwise the cards at its top. */
 export function opening({ box: whole, cards }, frame) {
   const all = fitted(whole, frame);
   if (all.scale >= READABLE) return all;
   const scale = clamp((frame.width - 2 * MARGIN) / whole.width, READABLE, 1);
-  const topmost = cards.reduce((a, b) => (b.box.y < a.box.y ? b : a));
-  const slack = Math.max((whole.width - (frame.width - 2 * MARGIN) / scale) / 2, 0);
-  const x = clamp(middleOf(topmost.box).x, all.x - slack, all.x + slack);
-  return { x, y: Math.min((frame.height / 2 - MARGIN) / scale, all.y), scale };
+  const y = Math.min((frame.height / 2 - MARGIN) / scale, whole.height / 2);
+  const middles = cards.filter(({ box }) => box.y < 2 * y).map(({ box }) => middleOf(box).x);
+  const median = middles.sort((a, b) => a - b)[Math.floor(middles.length / 2)] ?? all.x;
+  const slack = Math.max(whole.width - frame.width / scale, 0) / 2;
+  return { x: clamp(median, all.x - slack, all.x + slack), y, scale };
 }
 
 /** Moves only if the box cannot be read where it is. */
@@ -55,4 +61,6 @@ export function zoomed(camera, factor, whole, frame, fixed = { x: 0, y: 0 }) {
 }
 
 /** Keeps the drawing from being lost beyond the frame. */
-export const confined = ({ x, y, scale }, whole) => ({ x: clamp(x, 0, whole.width), y: clamp(y, 0, whole.height), scale });
+export function confined({ x, y, scale }, whole) {
+  return { x: clamp(x, 0, whole.width), y: clamp(y, 0, whole.height), scale };
+}

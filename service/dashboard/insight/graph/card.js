@@ -40,6 +40,8 @@ function caption({ name, shape }) {
   return whole.length <= LETTERS ? whole : keepEnd(name, LETTERS);
 }
 
+const collectiveText = ({ kind, bytes }) => (isNumber(bytes) ? `${kind} · ${bytesText(bytes)}` : kind);
+
 const badgeLetters = (placement) => (placement ? placement.label.length + 2 : 0);
 
 function Badge({ placement, y }) {
@@ -78,7 +80,7 @@ function Rows({ card, ...shared }) {
   `;
   const collectiveRow = (collective, row) => html`
     <${Row} kind="collective" y=${top(Math.min(reads.length, MOST_READS) + row)} subject=${{ collective }} ...${shared}>
-      <text x=${INSET} y="13">⇄ ${collective.kind}${isNumber(collective.bytes) && ` · ${bytesText(collective.bytes)}`}</text>
+      <text x=${INSET} y="13">⇄ ${collectiveText(collective)}</text>
     <//>
   `;
   const unnamed = reads.length - named.length;
@@ -98,11 +100,11 @@ export function Card({ card, isMarked, isNear, selection, select }) {
     subject.value && "input",
     card.collectives.length > 0 && "communicates",
     isMarked && "selected",
-  ];
-  const ops = card.operations.map(shortOp).join(" ");
+  ].filter(Boolean).join(" ");
+  const ops = [...new Set(card.operations.map(shortOp))].join(", ");
   const title = titleOf(card) + (value?.is_result ? " → result" : "");
   return html`
-    <g class=${classes.filter(Boolean).join(" ")} transform="translate(${box.x} ${box.y})" onClick=${() => select(subject)}>
+    <g class=${classes} transform="translate(${box.x} ${box.y})" onClick=${() => select(subject)}>
       <rect width=${box.width} height=${box.height} rx=${subject.value ? 14 : 6} />
       ${isNear &&
       html`

@@ -100,11 +100,12 @@ function OpDetails({ op, link, linkTo }) {
 }
 
 function KernelDetails({ kernel, link, linkTo }) {
+  const lines = kernel.lines.map((line) => html`<${SourceLink} line=${line} link=${link} />`);
   const unfused = Object.entries(kernel.unfused);
   const facts = {
     Schedule: html`<code>${kernel.schedule}</code>`,
     Ops: links("op", kernel.operations, linkTo),
-    Source: kernel.lines.length > 0 && html`<p class="row">${kernel.lines.map((line) => html`<${SourceLink} line=${line} link=${link} />`)}</p>`,
+    Source: lines.length > 0 && html`<p class="row">${lines}</p>`,
     Flops: html`<code>${countText(kernel.flops)}</code>`,
     Traffic: html`<code>${bytesText(kernel.bytes)}</code>`,
   };

@@ -7,6 +7,9 @@
 
 /** A value from more layers above than this is named on the card that reads it, in place of a very long edge. */
 const LONGEST_EDGE = 32;
+/** The limit for a card with many readers, such as a mask's, whose edges would crowd the rest aside. */
+const LONGEST_EDGE_OF_MANY = 4;
+const MANY_READERS = 6;
 
 /**
  * @typedef {{value: object} | {op: object} | {kernel: object} | {collective: object}} Subject
@@ -111,7 +114,7 @@ function kernelCards(operations, groupOf) {
   });
 }
 
-/** The edges between cards, which pass through the ops that have none. Notes on each card the weights that it reads. */
+/** The edges, which pass through the ops that have no card. Notes on each card its weights, other than scalars. */
 function connect(cards, operations, weights) {
   const cardOf = new Map(cards.flatMap((card) => card.operations.map((operation) => [operation, card])));
   const inputs = cards.filter((card) => card.subject.value);
@@ -125,7 +128,8 @@ function connect(cards, operations, weights) {
     for (const value of written(operation)) sources.set(value, card ? new Map([[card, value]]) : read);
     if (!card) continue;
     for (const [from, value] of read) if (from !== card) incoming.get(card).set(from, value);
-    for (const weight of operation.operands.filter((value) => weights.has(value))) noteRead(card, originOf(weight));
+    const tensors = operation.operands.filter((value) => weights.has(value) && value.shape?.length > 0);
+    for (const weight of tensors) noteRead(card, originOf(weight));
   }
   return [...incoming].flatMap(([to, read]) => [...read].map(([from, value]) => ({ from, to, value })));
 }
@@ -140,11 +144,13 @@ function noteRead(card, value) {
   if (!card.reads.includes(value)) card.reads.push(value);
 }
 
-/** Layers count from the bottom, as the layout's do, so each card keeps the edge to its nearest reader. */
+/** Layers count from the bottom, so each card keeps the edge to its nearest reader. */
 function withoutLongEdges(edges, cards) {
   const layer = new Map(cards.map((card) => [card, 0]));
   for (const { from, to } of edges.toReversed()) layer.set(from, Math.max(layer.get(from), layer.get(to) + 1));
-  const isLong = ({ from, to }) => layer.get(from) - layer.get(to) > LONGEST_EDGE;
+  const outgoing = Map.groupBy(edges, (edge) => edge.from);
+  const limit = (card) => (outgoing.get(card).length < MANY_READERS ? LONGEST_EDGE : LONGEST_EDGE_OF_MANY);
+  const isLong = ({ from, to }) => layer.get(from) - layer.get(to) > limit(from);
   for (const { to, value } of edges.filter(isLong)) noteRead(to, value);
   return edges.filter((edge) => !isLong(edge));
 }

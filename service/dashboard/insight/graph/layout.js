@@ -5,33 +5,26 @@ import { GROUP_HEADER, cardSize } from "./card.js";
 
 const WORKER = new URL("../../vendor/elk/elk-worker.min.js", import.meta.url);
 
-const SPACING = {
-  "elk.spacing.nodeNode": 24,
-  "elk.spacing.edgeNode": 14,
-  "elk.layered.spacing.nodeNodeBetweenLayers": 22,
-  "elk.layered.spacing.edgeNodeBetweenLayers": 12,
-};
+/** Network simplex gives shorter edges, but it is slow, and recurses over the length of the graph. */
+const MOST_CARDS_FOR_SIMPLEX = 200;
+const SIMPLEX = { "elk.layered.layering.strategy": "NETWORK_SIMPLEX" };
+const QUICK = { "elk.layered.layering.strategy": "LONGEST_PATH", "elk.layered.thoroughness": 1 };
 
-const ROOT_OPTIONS = {
-  ...SPACING,
+const ROOT = {
   "elk.algorithm": "layered",
   "elk.direction": "DOWN",
   "elk.hierarchyHandling": "INCLUDE_CHILDREN",
+  "elk.separateConnectedComponents": false,
   "elk.json.shapeCoords": "ROOT",
   "elk.json.edgeCoords": "ROOT",
   "elk.layered.nodePlacement.bk.fixedAlignment": "BALANCED",
-  // The defaults for these recurse over the length of the graph, or take many times as long.
-  "elk.layered.layering.strategy": "LONGEST_PATH",
-  "elk.layered.thoroughness": 1,
-  "elk.separateConnectedComponents": false,
+  "elk.layered.spacing.nodeNodeBetweenLayers": 20,
 };
 
-const GROUP_OPTIONS = {
-  ...SPACING,
-  "elk.layered.spacing.nodeNodeBetweenLayers": 16,
-  "elk.layered.layering.strategy": "LONGEST_PATH",
+const GROUP = {
   "elk.layered.nodePlacement.bk.fixedAlignment": "BALANCED",
   "elk.padding": `[top=${GROUP_HEADER},left=10,bottom=10,right=10]`,
+  "elk.layered.spacing.nodeNodeBetweenLayers": 16,
 };
 
 /**
@@ -42,14 +35,13 @@ export async function layOut({ cards, edges, groups }, signal) {
   const ids = new Map([...cards, ...groups, ...edges].map((part, index) => [part, `part${index}`]));
   const members = Map.groupBy(cards, (card) => card.group);
   const nodesIn = (group) => (members.get(group) ?? []).map((card) => ({ id: ids.get(card), ...cardSize(card) }));
+  const method = cards.length > MOST_CARDS_FOR_SIMPLEX ? QUICK : SIMPLEX;
+  const nodeOf = (group) => ({ id: ids.get(group), layoutOptions: { ...GROUP, ...method }, children: nodesIn(group) });
   const root = await runElk(
     {
       id: "root",
-      layoutOptions: ROOT_OPTIONS,
-      children: [
-        ...nodesIn(undefined),
-        ...groups.map((group) => ({ id: ids.get(group), layoutOptions: GROUP_OPTIONS, children: nodesIn(group) })),
-      ],
+      layoutOptions: { ...ROOT, ...method },
+      children: [...nodesIn(undefined), ...groups.map(nodeOf)],
       edges: edges.map((edge) => ({ id: ids.get(edge), sources: [ids.get(edge.from)], targets: [ids.get(edge.to)] })),
     },
     signal,

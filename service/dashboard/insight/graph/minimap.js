@@ -43,4 +43,5 @@ function clipped(box, whole) {
   return { x, y, width: right - x, height: bottom - y };
 }
 
-const outlines = (cards) => cards.map(({ box }) => `M${box.x} ${box.y}h${box.width}v${box.height}h${-box.width}z`).join("");
+const outline = ({ box }) => `M${box.x} ${box.y}h${box.width}v${box.height}h${-box.width}z`;
+const outlines = (cards) => cards.map(outline).join("");

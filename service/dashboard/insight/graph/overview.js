@@ -8,7 +8,7 @@ const KERNEL_CARDS = "Each card is a kernel, with its ops and the last value tha
 const CONTROLS = {
   "Drag, scroll": "Pan",
   "Ctrl + scroll": "Zoom; also + and −",
-  "0 (zero)": "Fit the whole graph",
+  "0 (zero)": "Fit",
   Arrows: "Select the next card",
   "Shift + arrows": "Pan",
   Escape: "Clear the selection",

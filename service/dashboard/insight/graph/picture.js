@@ -20,7 +20,8 @@ export function Picture({ drawing, selection, select }) {
   const move = (change) => setCamera((now) => confined(change(now ?? opening(drawing, frame)), drawing.box));
   const pan = (right, down) => move((now) => panned(now, right, down));
   const zoom = (factor, fixed) => move((now) => zoomed(now, factor, drawing.box, frame, fixed));
-  const fit = () => move(() => fitted(drawing.box, frame));
+  const fit = () => move((now) => fitted(drawing.box, frame, now.y));
+  const moveTo = (point) => move((now) => ({ ...now, ...point }));
   const gestures = useGestures(pan, zoom);
 
   useLayoutEffect(() => {
@@ -52,7 +53,8 @@ export function Picture({ drawing, selection, select }) {
 
   return html`
     <div class="picture">
-      <div class="frame" ref=${element} tabindex="0" role="application" aria-label="Graph" onKeyDown=${onKeyDown} ...${gestures}>
+      <div class="frame" ref=${element} tabindex="0" role="application" aria-label="Graph"
+        onKeyDown=${onKeyDown} ...${gestures}>
         <svg aria-hidden="true">
           ${seen && html`<${Scene} ...${{ drawing, seen, marked, selection, select }} scale=${camera.scale} />`}
         </svg>
@@ -63,7 +65,7 @@ export function Picture({ drawing, selection, select }) {
         <button onClick=${fit}>Fit</button>
       </div>
       <div class="minimap-well">
-        ${seen && html`<${Minimap} ...${{ drawing, seen, marked }} moveTo=${(point) => move((now) => ({ ...now, ...point }))} />`}
+        ${seen && html`<${Minimap} ...${{ drawing, seen, marked, moveTo }} />`}
       </div>
     </div>
   `;

@@ -11,23 +11,17 @@ export function Scene({ drawing, seen, scale, marked, selection, select }) {
   const region = regionAround(seen);
   const isNear = scale >= SMALLEST_TEXT_SCALE;
   const parts = useMemo(() => {
-    const drawn = (all, draw) => all.flatMap((part, key) => (overlap(part.box, region) ? [draw(part, key)] : []));
-    const shared = { selection, select };
+    const layer = (all, Part, propsOf) => {
+      const draw = (part, key) => overlap(part.box, region) && html`<${Part} key=${key} ...${propsOf(part)} />`;
+      return html`<g>${all.map(draw).filter(Boolean)}</g>`;
+    };
     const isMarked = (card) => marked.includes(card);
     return html`
-      <g>${drawn(drawing.groups, (group, key) => html`<${GroupFrame} key=${key} group=${group} ...${shared} />`)}</g>
       <g>
-        ${drawn(
-          drawing.edges,
-          (edge, key) => html`<${Edge} key=${key} edge=${edge} isMarked=${isMarked(edge.from) || isMarked(edge.to)} />`,
-        )}
-      </g>
-      <g>${isNear && drawn(drawing.groups, (group, key) => html`<${GroupLabel} key=${key} group=${group} />`)}</g>
-      <g>
-        ${drawn(
-          drawing.cards,
-          (card, key) => html`<${Card} key=${key} card=${card} isMarked=${isMarked(card)} isNear=${isNear} ...${shared} />`,
-        )}
+        ${layer(drawing.groups, GroupFrame, (group) => ({ group, selection, select }))}
+        ${layer(drawing.edges, Edge, (edge) => ({ edge, isMarked: isMarked(edge.from) || isMarked(edge.to) }))}
+        ${layer(isNear ? drawing.groups : [], GroupLabel, (group) => ({ group }))}
+        ${layer(drawing.cards, Card, (card) => ({ card, isMarked: isMarked(card), isNear, selection, select }))}
       </g>
     `;
   }, [drawing, marked, isNear, ...Object.values(region)]);

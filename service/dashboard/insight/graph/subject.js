@@ -11,7 +11,9 @@ export function fromQuery(program, query) {
   return null;
 }
 
-export const toQuery = (subject) => Object.fromEntries(Object.entries(subject ?? {}).map(([kind, { id }]) => [kind, id]));
+export function toQuery(subject) {
+  return Object.fromEntries(Object.entries(subject ?? {}).map(([kind, { id }]) => [kind, id]));
+}
 
 export const isSame = (a, b) => Object.keys(KINDS).every((kind) => a?.[kind] === b?.[kind]);
 

@@ -30,13 +30,13 @@ export function GraphView({ report, fn, query, link }) {
   const isCollapsed = query.cards ? query.cards === "kernels" : isLarge;
   const linkTo = (subject, cards = query.cards) => link("graph", { ...toQuery(subject), cards });
   const select = (subject) => navigate(linkTo(subject), { replace: true });
-  const counts = [plural(program.operations.length, "op"), plural(launches, "kernel"), plural(program.collectives.length, "collective")];
+  const counts = { op: program.operations.length, kernel: launches, collective: program.collectives.length };
 
   return html`
     <section class="card graph">
       <header>
         <${Search} label="Find a value, op or kernel" entries=${entries} choose=${({ subject }) => select(subject)} />
-        <p class="muted">${counts.join(" · ")}</p>
+        <p class="muted">${Object.entries(counts).map(([noun, count]) => plural(count, noun)).join(" · ")}</p>
         <nav class="switch" aria-label="A card for each">
           <a href=${linkTo(selection, "ops")} aria-current=${isCollapsed ? null : "true"}>Each op</a>
           <a href=${linkTo(selection, "kernels")} aria-current=${isCollapsed ? "true" : null}>Each kernel</a>
@@ -50,7 +50,8 @@ export function GraphView({ report, fn, query, link }) {
 }
 
 function Drawing({ program, isCollapsed, selection, select }) {
-  const { value: drawing, error } = useLoaded((signal) => layOut(buildDiagram(program, isCollapsed), signal), [program]);
+  const draw = (signal) => layOut(buildDiagram(program, isCollapsed), signal);
+  const { value: drawing, error } = useLoaded(draw, [program]);
   if (drawing?.cards.length) return html`<${Picture} ...${{ drawing, selection, select }} />`;
   return html`
     <div class="picture blank" role="status">

@@ -1,14 +1,14 @@
-/** A size in bytes: the number once the symbols give one, and until then the expression. */
+/** A size in bytes, as a table's cell has it. */
 
 import { html } from "../../preact.js";
-import { bytesText, countText, evaluate } from "../sizes.js";
+import { bytesText, countText, isNumber } from "../sizes.js";
 
 /** A longer expression is folded away. */
-const LONGEST_SHOWN = 40;
+const LONGEST_SHOWN = 48;
 
-export function Bytes({ size, symbols }) {
-  const bytes = evaluate(size, symbols);
-  if (bytes !== null) return html`<span title="${countText(bytes)} bytes">${bytesText(bytes)}</span>`;
+export function Bytes({ size }) {
+  if (isNumber(size)) return html`<span title="${countText(size)} bytes">${bytesText(size)}</span>`;
   const expression = html`<code class="expression">${bytesText(size)}</code>`;
-  return size.length > LONGEST_SHOWN ? html`<details><summary>expression</summary>${expression}</details>` : expression;
+  if (size.length <= LONGEST_SHOWN) return expression;
+  return html`<details><summary>expression</summary>${expression}</details>`;
 }

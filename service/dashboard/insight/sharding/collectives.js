@@ -13,7 +13,7 @@ export function Collectives({ program: { collectives, meshes }, symbols, link })
     (collective) => html`
       <tr>
         <td><a class="mono" href=${link("graph", { collective: collective.id })}>${collectiveTitle(collective)}</a></td>
-        <td class="number"><${Bytes} size=${collective.bytes} symbols=${symbols} /></td>
+        <td class="number"><${Bytes} size=${resolve(collective.bytes, symbols)} /></td>
         <td>${routeText(collective, meshes)}</td>
         <td class="cause">${collective.cause}</td>
         <td><${SourceLink} line=${collective.line} node=${collective.node} link=${link} /></td>
@@ -27,7 +27,9 @@ export function Collectives({ program: { collectives, meshes }, symbols, link })
         ? html`
             <div class="scroller" tabindex="0">
               <table aria-label="Collectives">
-                <thead><tr><th>Kind</th><th class="number">Size</th><th>Over</th><th>Cause</th><th>Source</th></tr></thead>
+                <thead>
+                  <tr><th>Kind</th><th class="number">Size</th><th>Over</th><th>Cause</th><th>Source</th></tr>
+                </thead>
                 <tbody>${rows}</tbody>
               </table>
             </div>

@@ -13,13 +13,14 @@ export function symbolsFromQuery(names, query) {
 
 export function SymbolInputs({ names, query, change }) {
   if (!names.length) return null;
+  const field = (name) => {
+    const set = (text) => change({ [parameterOf(name)]: text });
+    return html`<${Field} name=${name} text=${query[parameterOf(name)] ?? ""} set=${set} />`;
+  };
   return html`
     <div class="row symbols" role="group" aria-label="Symbols">
       <span class="muted">Sizes for</span>
-      ${names.map((name) => {
-        const parameter = parameterOf(name);
-        return html`<${Field} name=${name} text=${query[parameter] ?? ""} set=${(text) => change({ [parameter]: text })} />`;
-      })}
+      ${names.map(field)}
     </div>
   `;
 }

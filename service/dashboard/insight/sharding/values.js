@@ -56,7 +56,8 @@ function ValueList({ values, chosen, choose }) {
   }
 
   return html`
-    <ul ref=${list} role="listbox" tabindex="0" aria-label="Values" aria-activedescendant="value-${index}" onKeyDown=${onKeyDown}>
+    <ul ref=${list} role="listbox" tabindex="0" aria-label="Values"
+      aria-activedescendant="value-${index}" onKeyDown=${onKeyDown}>
       ${values.map(
         (value, at) => html`
           <li id="value-${at}" role="option" aria-selected=${String(value === chosen)} onClick=${() => choose(value)}>

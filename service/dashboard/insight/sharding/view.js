@@ -4,7 +4,7 @@ import { html, useMemo } from "../../preact.js";
 import { navigate } from "../../router.js";
 import { Notice } from "../parts.js";
 import { readProgram } from "../program.js";
-import { plural } from "../sizes.js";
+import { plural, shapeText } from "../sizes.js";
 import { Collectives } from "./collectives.js";
 import { Memory } from "./memory.js";
 import { SymbolInputs, symbolsFromQuery } from "./symbols.js";
@@ -15,7 +15,7 @@ export function ShardingView({ report, fn, query, link }) {
   const symbols = symbolsFromQuery(fn.symbols, query);
   const change = (changes) => navigate(link("sharding", { ...query, ...changes }), { replace: true });
   const placed = useMemo(() => program.values.filter((value) => value.layout), [program]);
-  const meshes = report.meshes.map((mesh, index) => `mesh[${index}] is ${mesh.shape.join(" × ")}`);
+  const meshes = report.meshes.map((mesh, index) => `mesh[${index}] has the shape ${shapeText(mesh.shape)}`);
 
   return html`
     <div class="stack sharding">
@@ -28,11 +28,11 @@ export function ShardingView({ report, fn, query, link }) {
         : html`
             <div class="card">
               <${Notice} title="Nothing is sharded">
-                No value of this function lies on a mesh. To split one, compile with a mesh, and give the value a placement.
+                To split a value, compile with a mesh, and give the value a placement.
               <//>
             </div>
           `}
-      ${(placed.length > 0 || program.collectives.length > 0) && html`<${Collectives} ...${{ program, symbols, link }} />`}
+      ${fn.devices.length > 1 && html`<${Collectives} ...${{ program, symbols, link }} />`}
       <${Memory} memory=${fn.memory} symbols=${symbols} />
     </div>
   `;
