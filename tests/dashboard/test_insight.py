@@ -163,7 +163,7 @@ def test_slices_may_be_uneven_empty_replicated_and_symbolic(page, visit):
     expect(rows(page, "Slices").first).to_contain_text("[(n + 1) // 2, 6]")
     page.get_by_role("textbox", name="n", exact=True).press_sequentially("101")
     expect(rows(page, "Slices")).to_have_text(
-        [cells("0–3", "[0:51, :]", "[51, 6]"), cells("4–7", "[51:101, :]", "[50, 6]")]
+        [cells("0\N{EN DASH}3", "[0:51, :]", "[51, 6]"), cells("4\N{EN DASH}7", "[51:101, :]", "[50, 6]")]
     )
     expect(page).to_have_url(re.compile(r"value=y&size\.n=101$"))
 
