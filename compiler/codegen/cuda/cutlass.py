@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Iterator
 from importlib import metadata
-from pathlib import Path
 
+from compiler.codegen.cuda.headers import headers
 from compiler.codegen.cuda.primitives import constant, primitive, type_name
 from compiler.codegen.legalise import simpler
 from compiler.ir.cutlass import SUM, CutlassKernel
@@ -27,15 +27,11 @@ def cutlass_flags() -> tuple[str, ...]:
     return "-default-device", "-DNDEBUG", *(f"-I{folder}" for folder in folders)
 
 
-@functools.cache
-def _headers() -> str:
-    return "\n".join(Path(__file__).with_name(name).read_text() for name in ("prelude.cuh", "cutlass.cuh"))
-
-
 def print_cutlass_kernel(kernel: CutlassKernel, entry: str) -> str:
     """A whole translation unit. The entry point has a namespace, so that it may be called as CUTLASS's own is."""
     lines = (*_epilogue(kernel), "", *_types(kernel), "", *_entry_point(kernel, entry))
-    return "\n".join([_headers(), "namespace shardforge {", "", *lines, "", "}  // namespace shardforge", ""])
+    start = headers("prelude.cuh", "cutlass.cuh")
+    return "\n".join([start, "namespace shardforge {", "", *lines, "", "}  // namespace shardforge", ""])
 
 
 def _epilogue(kernel: CutlassKernel) -> Iterator[str]:

@@ -1,11 +1,10 @@
 """Prints a kernel as CUDA C++. A vector is as many scalars; only loads and stores keep it together."""
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
+from compiler.codegen.cuda.headers import headers
 from compiler.codegen.cuda.indices import identifier, index_type, spell
 from compiler.codegen.cuda.primitives import constant, memory_type, primitive, type_name
 from compiler.codegen.legalise import simpler
@@ -44,14 +43,9 @@ from compiler.ir.scalar import TRUE, Apply, Buffer, Const, Expr, IndexValue, Non
 from compiler.passes.memory import end_to_end
 
 
-@functools.cache
-def _prelude() -> str:
-    return Path(__file__).with_name("prelude.cuh").read_text()
-
-
 def print_kernel(kernel: GpuKernel, entry: str) -> str:
     """A whole translation unit, whose one global function is `entry`."""
-    return "\n".join([_prelude(), *_Printer(kernel).print(entry), ""])
+    return "\n".join([headers("prelude.cuh"), *_Printer(kernel).print(entry), ""])
 
 
 class _Printer:

@@ -1,16 +1,5 @@
 // Does ACTION to each word of a strided block and the same word of another. A thread has one word.
 
-typedef signed char i8;
-typedef short i16;
-typedef int i32;
-typedef long long i64;
-typedef unsigned char u8;
-typedef unsigned short u16;
-typedef unsigned int u32;
-typedef unsigned long long u64;
-typedef float f32;
-typedef double f64;
-
 __device__ __forceinline__ void copy(u8* to, const u8* from, i64 word) {
     if (word == 16) *(uint4*)to = *(const uint4*)from;
     else if (word == 8) *(u64*)to = *(const u64*)from;

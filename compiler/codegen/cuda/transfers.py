@@ -1,9 +1,9 @@
 """The kernels with which the runtime copies blocks of tensors, and combines partial results."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 from api_schemas import cuda_plan as schema
+from compiler.codegen.cuda.headers import headers
 from compiler.codegen.cuda.nvrtc import Unit
 from compiler.codegen.cuda.primitives import memory_type
 from compiler.ir.branches import all_steps
@@ -18,7 +18,7 @@ def units(plans: Iterable[Plan]) -> dict[str, Unit]:
     steps = (step for plan in plans for step in all_steps(plan.program.setup + plan.program.steps))
     actions = {schema.COPY_KERNEL: "copy"}
     actions |= {combiner(step): _combination(step) for step in steps if isinstance(step, Collective) and step.pending}
-    source = Path(__file__).with_name("transfer.cuh").read_text()
+    source = headers("transfer.cuh")
     return {name: Unit(f"#define ACTION {action}\n\n{source}", ()) for name, action in actions.items()}
 
 
