@@ -6,12 +6,11 @@ from api_schemas.manifest import CollectiveInfo, DeviceMemory, PlacedValue, Spli
 from compiler.codegen.size_text import size_text, sizes_text
 from compiler.ir.collectives import Collective
 from compiler.ir.graph import Function, Value
-from compiler.ir.index import Index, total
+from compiler.ir.index import Index, maximum, total
 from compiler.ir.node import substitute
 from compiler.ir.plan import Plan
 from compiler.ir.ranks import position_in
 from compiler.ir.scalar import Buffer
-from compiler.ir.shapes import estimate
 
 
 def describe_placements(function: Function) -> dict[str, PlacedValue]:
@@ -41,18 +40,27 @@ def describe_placement(function: Function, value: Value) -> PlacedValue:
 
 
 def describe_collective(step: Collective) -> CollectiveInfo:
-    location, on_first = step.origins[0].location, {position_in(each.mesh): 0 for each in (step.before, step.after)}
+    location = step.origins[0].location
     return CollectiveInfo(
         kind=step.kind,
         mesh=step.before.mesh,
         mesh_axes=list(step.mesh_axes),
         to_mesh=step.after.mesh if step.kind == "send" else None,
         reducer=step.reducer or None,
-        bytes=size_text(max(substitute((step.source.bytes, step.outputs[0].bytes), on_first), key=estimate)),
+        bytes=size_text(_larger_side(step)),
         line=location.line if location else None,
         node=location.node if location else None,
         cause=step.cause,
     )
+
+
+def _larger_side(step: Collective) -> Index:
+    """Of what the first device brings and gets. Unless one block holds the other, which it is depends on the sizes."""
+    on_first = {position_in(each.mesh): 0 for each in (step.before, step.after)}
+    brought, got = substitute((step.source.bytes, step.outputs[0].bytes), on_first)
+    if step.before.contains(step.after):
+        return brought
+    return got if step.after.contains(step.before) else maximum(brought, got)
 
 
 def describe_memory(plan: Plan) -> list[DeviceMemory]:

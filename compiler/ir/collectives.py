@@ -24,6 +24,10 @@ class Blocks(Node):
     def cut(self, dim: int, mesh_axes: tuple[int, ...], chunk: Index) -> Blocks:
         return Blocks(self.mesh, (*self.cuts[:dim], (mesh_axes, chunk), *self.cuts[dim + 1 :]))
 
+    def contains(self, other: Blocks) -> bool:
+        """Whether each dimension is whole, or is cut as in the other."""
+        return all(not own[0] or own == theirs for own, theirs in zip(self.cuts, other.cuts, strict=True))
+
 
 class Collective(Step):
     """The devices hold a tensor of `shape` in the blocks `before`, and get it in the blocks `after`.

@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 
 import shardforge
-from api_schemas.manifest import FunctionInfo, Manifest
+from api_schemas.manifest import FunctionInfo, Manifest, ValueInfo
 from api_schemas.targets import CUDA_TARGETS, runnable_targets
 from shardforge.artifact import Artifact
 from shardforge.cli import arrays
 from shardforge.cli.ci.config import Check, Gate, suggest
 from shardforge.cli.ci.outcomes import Verdict
-from shardforge.runtime.arrays import Array
+from shardforge.runtime.arrays import Array, numpy_dtype
 
 
 def check_name(check: Check) -> str:
@@ -39,15 +39,21 @@ def run_check(path: Path, check: Check) -> Verdict:
             )
         info = artifact.info.functions[entry]
         given = arrays.read_arrays(Path(check.inputs), arrays.leaves(info.params), allow_others=False)
-        names = _result_names(info)
-        described = [(name, f"the result {name}") for name in names]
+        leaves = _result_leaves(info)
+        described = [(name, f"the result {name}") for name, _ in leaves]
         expected = arrays.read_named(Path(check.expected), described, "out", allow_others=False)
         function = shardforge.load(artifact, driver="simulator" if target in CUDA_TARGETS else None)[entry]
         results = arrays.flatten(function(*arrays.assemble(info.params, iter(given))))
     except (OSError, ValueError, TypeError, ArithmeticError, LookupError, MemoryError, RuntimeError) as error:
         return Verdict(check_name(check), "failed", str(error) or type(error).__name__)
-    pairs = zip(names, results, expected, strict=True)
-    if faults := [f"{name} {fault}" for name, got, wanted in pairs if (fault := difference(got, wanted, check))]:
+    faults = [
+        f"{name} {fault}"
+        for (name, leaf), got, wanted in zip(leaves, results, expected, strict=True)
+        if (
+            fault := difference(got, wanted, check) if leaf.kind == "tensor" else _scalar_difference(got, wanted, check)
+        )
+    ]
+    if faults:
         return Verdict(check_name(check), "failed", "; ".join(faults))
     where = " in the simulator" * (target in CUDA_TARGETS)
     return Verdict(check_name(check), "passed", f"within {_tolerance(check)}{where}")
@@ -75,14 +81,27 @@ def difference(got: Array, expected: Array, check: Check) -> str | None:
     )
 
 
+def _scalar_difference(got: Array, expected: Array, check: Check) -> str | None:
+    """A call gives a Python number, which has no width. As in the inputs, any array of one element stands for one."""
+    if expected.size == 1:
+        expected = expected.reshape(())
+        if got.dtype.kind in "iu" and expected.dtype.kind in "iu":
+            return None if int(got) == int(expected) else f"is {got}, where {expected} is expected"
+        if got.dtype.kind == "f" and (expected.dtype.kind == "f" or expected.dtype == "V2"):
+            expected = (expected.view(numpy_dtype("bfloat16")) if expected.dtype == "V2" else expected).astype(
+                got.dtype
+            )
+    return difference(got, expected, check)
+
+
 def _tolerance(check: Check) -> str:
     return f"rtol {check.rtol:g}, atol {check.atol:g}"
 
 
-def _result_names(info: FunctionInfo) -> list[str]:
-    """One for each array of `arrays.flatten`, to which a shape is a tuple."""
+def _result_leaves(info: FunctionInfo) -> list[tuple[str, ValueInfo]]:
+    """A name for each array of `arrays.flatten`, to which a shape is a tuple."""
     return [
-        name
+        (name, leaf)
         for result in info.results
         for leaf in result.leaves()
         for name in ([f"{leaf.name}.{at}" for at in range(len(leaf.sizes))] if leaf.kind == "shape" else [leaf.name])

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from shardforge.cli.ci.github import GitHub, defuse
-from shardforge.cli.ci.junit import junit_report
+from shardforge.cli.ci.junit import is_report, junit_report
 from shardforge.cli.ci.labels import job_labels
 from shardforge.cli.ci.log import Log, printable
 from shardforge.cli.ci.matrix import read_matrix
@@ -33,14 +33,21 @@ def build(
     started, stream = time.perf_counter(), sys.stderr if as_json else sys.stdout
     github = GitHub(os.environ, config) if os.environ.get("GITHUB_ACTIONS") == "true" else None
     with _failing_in_one_line(github, stream):
+        # However this build ends, nothing of an earlier one may pass for its work.
+        if junit:
+            _clear_report(junit)
         matrix = read_matrix(config)
-        labels = job_labels(os.environ, config.parent, extra_labels)
         folder, log = output or matrix.output, Log(stream, github)
-        with closing(Remote(address, labels)) if address else nullcontext() as remote:
-            artifacts = [path for entry in matrix.entries for path in destinations(entry, folder)]
-            _clear(artifacts, junit, matrix.inputs)
-            with log.live(), using_file(folder, "write to"):
-                outcomes, signal = Runner(folder, remote, jobs, log).run(matrix.entries)
+        _clear_artifacts([path for entry in matrix.entries for path in destinations(entry, folder)], matrix.inputs)
+        if junit:
+            prepare_output(junit, *matrix.inputs)
+        labels = job_labels(os.environ, config.parent, extra_labels)
+        with (
+            closing(Remote(address, labels)) if address else nullcontext() as remote,
+            log.live(),
+            using_file(folder, "write to"),
+        ):
+            outcomes, signal = Runner(folder, remote, jobs, log).run(matrix.entries)
         report = Report(outcomes, labels, time.perf_counter() - started, signal)
 
         log.finished(report)
@@ -56,16 +63,19 @@ def build(
     return report.status
 
 
-def _clear(artifacts: Sequence[Path], junit: Path | None, inputs: Sequence[Path]) -> None:
-    """However this build ends, nothing of an earlier one will pass for its work."""
-    for path in filter(None, [*artifacts, junit]):
+def _clear_report(junit: Path) -> None:
+    """Any other file is left alone: until the config is read, it may turn out to be an input."""
+    with using_file(junit, "write"):
+        if is_report(junit):
+            junit.write_bytes(b"")
+
+
+def _clear_artifacts(artifacts: Sequence[Path], inputs: Sequence[Path]) -> None:
+    for path in artifacts:
         prepare_output(path, *inputs)
     for path in artifacts:
         with using_file(path, "replace"):
             path.unlink(missing_ok=True)
-    if junit and junit.is_file():  # and not a pipe
-        with using_file(junit, "write"):
-            junit.write_bytes(b"")
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The JUnit report: a suite for each entry, with one case for its compile and one for each gate."""
 
 from collections import Counter
+from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from shardforge.cli.ci.log import describe_causes, printable
@@ -16,6 +17,14 @@ def junit_report(report: Report) -> bytes:
         element.attrib |= {name: str(len(element.findall(f".//{tag}"))) for name, tag in _COUNTS.items()}
     indent(root)
     return bytes(tostring(root, "utf-8", xml_declaration=True))
+
+
+def is_report(path: Path) -> bool:
+    """Whether the file is one that `junit_report` made."""
+    if not path.is_file():  # a pipe must not be read
+        return False
+    with path.open("rb") as file:
+        return b'<testsuites name="shardforge"' in file.read(128)
 
 
 def _suite(outcome: Outcome) -> Element:

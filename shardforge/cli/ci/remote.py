@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from api_schemas.diagnostics import CompileError, Diagnostic
+from api_schemas.diagnostics import CompileError
 from api_schemas.jobs import Job
 from shardforge.cli.ci.outcomes import Outcome
 from shardforge.cli.compilers import connect
@@ -61,8 +61,10 @@ class Remote:
         outcome.job = job
         with self._lock:
             self._open.discard(job.id)
+        if job.state == "cancelled":
+            raise ServiceError(f"job {job.id} was cancelled on the server")
         if artifact is None:
-            raise CompileError(job.diagnostics or [Diagnostic(message=f"job {job.id} was cancelled")])
+            raise CompileError(job.diagnostics)
         artifact.save(destination)
 
     def give_up(self, reason: str) -> None:

@@ -7,11 +7,15 @@ from pathlib import Path
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
+import pytest
+
 import shardforge
+from api_schemas.jobs import Job
 from shardforge.cli.ci import runner
+from shardforge.cli.ci.junit import junit_report
 from shardforge.cli.ci.log import Log
 from shardforge.cli.ci.matrix import read_matrix
-from shardforge.cli.ci.outcomes import Outcome
+from shardforge.cli.ci.outcomes import Outcome, Report
 from tests.cli.ci import projects
 from tests.cli.ci.projects import CHECK, GATHERING_LINE, GATHERING_MLP, MODULE, artifacts, build, entries, project
 from tests.service import modules
@@ -91,6 +95,30 @@ def test_a_server_that_is_away_is_status_3():
     assert (result.exit_code, artifacts()) == (3, [])
     assert f"cannot reach {url}" in result.stdout
     assert ElementTree.parse("junit.xml").getroot().get("errors") == "3"
+
+
+def test_a_job_that_someone_cancels_is_no_fault_of_the_module(monkeypatch):
+    monkeypatch.setattr(
+        shardforge.Client,
+        "see_through",
+        lambda *_: (Job.model_construct(id="7", state="cancelled", cached=False), None),
+    )
+    project(MODULE)
+    result = build("--server", "http://127.0.0.1:1")
+    assert result.exit_code == 3 and "job 7 was cancelled on the server" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "left"),
+    [(MODULE, ["--label=x"], []), (MODULE, ["--server=nowhere"], []), ("no TOML", [], ["mlp.default.cpu.zip"])],
+)
+def test_a_build_that_cannot_start_leaves_no_old_report(config, options, left):
+    project(config)
+    Path("artifacts").mkdir()
+    Path("artifacts/mlp.default.cpu.zip").write_text("old")
+    Path("junit.xml").write_bytes(junit_report(Report([], {}, 0, None)))
+    assert build("--junit=junit.xml", *options).exit_code == 2
+    assert (Path("junit.xml").read_text(), artifacts()) == ("", left)
 
 
 def test_the_text_of_a_user_is_no_workflow_command(service, folder):

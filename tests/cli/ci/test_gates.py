@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import shardforge
+from api_schemas.manifest import MeasureInfo
 from shardforge.cli.ci.budgets import judge_budget
 from shardforge.cli.ci.checks import difference, run_check
 from shardforge.cli.ci.config import Budget, Check
@@ -137,3 +138,51 @@ def test_one_small_all_gather_is_named_among_many_all_reduces(compiled):
     kinds, total = judge_budget(info, budget, [])
     assert [cause.message.partition(":")[0] for cause in kinds.causes] == ["all_gather of 4 B"]
     assert total.causes[1] == kinds.causes[0] and len(total.causes) < 10
+
+
+def test_a_collective_counts_the_larger_side_at_the_sizes_of_the_budget():
+    source = """
+@R.function
+def main(x: R.Tensor(("n", "m"), "float32")):
+    return R.dist.redistribute(R.dist.annotate_sharding(x, "mesh[0]", "S[0]"), "mesh[0]", "S[1]")
+"""
+    artifact = shardforge.compile(source, "3")
+    for n, m in ((1, 300), (300, 1)):  # the first device brings all, or gets all
+        assert judge(artifact, collective_bytes=0, sizes={"n": n, "m": m}).measured == 1200
+
+
+def test_the_work_that_measures_sizes_counts(compiled):
+    info = compiled.info.model_copy(deep=True)
+    info.functions["sizes"] = info.functions["main"].model_copy(update={"internal": True})
+    info.functions["main"].measures = [MeasureInfo(function="sizes", symbols=[])]
+    verdicts = judge_budget(info, Budget(collective_bytes=64, kernels=2, sizes={"batch": 1}), [])
+    assert [(each.name, each.measured) for each in verdicts] == [("collective_bytes", 128), ("kernels", 4)]
+
+
+def test_among_several_functions_a_verdict_names_its_own(compiled):
+    info = compiled.info.model_copy(deep=True)
+    info.functions["decode"] = info.functions["main"].model_copy(update={"kernels": []})
+    verdicts = [each for entry in (None, "decode") for each in judge_budget(info, Budget(kernels=1, entry=entry), [])]
+    assert [(each.name, each.state) for each in verdicts] == [
+        ("kernels (main)", "failed"),
+        ("kernels (decode)", "passed"),
+    ]
+
+
+def test_scalars_are_compared_whatever_their_width():
+    source = """
+@R.function
+def main(gain: R.Prim("float32"), count: R.Prim("int32"), x: R.Tensor(("n",), "float32")):
+    return gain, (count, R.shape_of(x))
+"""
+    shardforge.compile(source).save("scalars.zip")
+    np.savez("in.npz", gain=0.5, count=7, x=np.zeros(3, "f4"))
+
+    def passes(*expected):
+        np.savez("out.npz", **{f"out{at}": each for at, each in enumerate(expected)})
+        return run_check(Path("scalars.zip"), CHECK).state == "passed"
+
+    assert passes(0.5, 7, 3) and passes(np.float32(0.5), np.int32(7), [3]) and passes(ml_dtypes.bfloat16(0.5), 7, 3)
+    assert not any(
+        passes(*each) for each in [(np.float32(0.6), 7, 3), (0.5, np.int32(8), 3), (0.5, 7.5, 3), (0.5, 7, [3, 3])]
+    )
