@@ -28,7 +28,8 @@ def _call(name: str, *arguments: object) -> None:
 
 
 def unavailable(reason: str) -> DriverError:
-    return DriverError(f'{reason}. To run the artifact without a GPU, use the simulator: driver="simulator"')
+    how = 'driver="simulator", or --driver simulator on the command line'
+    return DriverError(f"{reason}. To run the artifact without a GPU, use the simulator: {how}")
 
 
 def start_driver() -> None:
