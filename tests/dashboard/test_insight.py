@@ -25,6 +25,14 @@ class Module:
         return R.call_packed("vm.builtin.attention_kv_cache_view", grown, shape, sinfo_args=R.Tensor(shape, "float32"))
 
     @R.function
+    def either(choice: R.Tensor((), "bool"), z: R.Tensor((4,), "float32")):
+        if choice:
+            picked = R.exp(z)
+        else:
+            picked = R.sin(z)
+        return R.cos(picked)
+
+    @R.function
     def same(z: R.Tensor((4,), "float32")):
         return z
 """
@@ -137,10 +145,14 @@ def test_a_graph_of_2000_ops_opens_by_kernel_and_draws_only_what_is_in_view(page
     expect(details(page).get_by_role("heading", level=2)).to_have_text(MARKUP)
 
 
-def test_a_cache_flows_through_the_op_that_appends_to_it(page, visit):
+def test_edges_follow_an_append_to_a_cache_and_both_arms_of_a_branch(page, visit):
     visit("graph?fn=remember&op=0", MODULE)
     expect(page.locator(".graph-card.selected")).to_contain_text("cache_appe")
     expect(page.locator(".graph-edge.selected")).to_have_count(3)  # from the row and the cache, and to the view
+
+    visit("graph?fn=either", MODULE)
+    card(page, "cos").click()
+    expect(page.locator(".graph-edge.selected")).to_have_count(2)
 
 
 def test_slices_may_be_uneven_empty_replicated_and_symbolic(page, visit):

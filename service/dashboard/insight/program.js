@@ -8,7 +8,7 @@ export function readProgram(fn, meshes) {
   const kernels = withIds(fn.kernels).map((kernel, index) => ({ ...kernel, index, operations: [] }));
   const values = withIds(fn.values).map((value) => {
     const layout = fn.layouts[value.layout];
-    return { ...value, layout, placement: placements.get(layout?.placement), producer: null, users: [] };
+    return { ...value, layout, placement: placements.get(layout?.placement), producers: [], users: [] };
   });
   const operations = fn.operations.map((operation, index) => ({
     ...operation,
@@ -26,7 +26,7 @@ export function readProgram(fn, meshes) {
 
   for (const operation of operations) {
     for (const value of operation.operands) value.users.push(operation);
-    for (const value of operation.results) value.producer = operation;
+    for (const value of operation.results) value.producers.push(operation); // one in each arm of an `if`
     for (const kernel of operation.kernels) kernel.operations.push(operation);
   }
   for (const collective of collectives) collective.operation?.collectives.push(collective);

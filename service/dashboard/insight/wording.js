@@ -4,7 +4,7 @@ import { plural } from "./sizes.js";
 
 const list = new Intl.ListFormat("en");
 
-const axisText = (mesh, axis) => (mesh.axes ? `the ${mesh.axes[axis]} axis` : `mesh axis ${axis}`);
+const axisText = (mesh, axis) => (mesh.axes ? `the ${mesh.axes[axis]} axis` : `axis ${axis}`);
 
 /** Words that name an axis, where the mesh has more than one. */
 const along = (mesh, axis) => (mesh.shape.length > 1 ? ` along ${axisText(mesh, axis)}` : "");

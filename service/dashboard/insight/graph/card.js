@@ -34,8 +34,10 @@ function titleOf({ subject: { value, op, kernel } }) {
   return value?.role ?? kernel?.name ?? shortOp(op);
 }
 
-/** The name, and the shape if there is room for it. */
-function caption({ name, shape }) {
+/** The value's name, and its shape if there is room; or how many more results the op has. */
+function caption({ value: { name, shape }, operations }) {
+  const others = (operations.at(-1)?.results.length ?? 0) - 1;
+  if (others > 0) return keepEnd(`${name} and ${others} more`, LETTERS);
   const whole = shape ? `${name} ${shapeText(shape)}` : name;
   return whole.length <= LETTERS ? whole : keepEnd(name, LETTERS);
 }
@@ -111,7 +113,7 @@ export function Card({ card, isMarked, isNear, selection, select }) {
         <title>${title}${value && `: ${value.name}`}</title>
         <text class="title" x=${INSET} y="19">${keepStart(title, LETTERS - badgeLetters(value?.placement))}</text>
         ${subject.kernel && html`<text class="ops" x=${INSET} y="35">${keepStart(ops, LETTERS)}</text>`}
-        ${value && html`<text x=${INSET} y=${headOf(card) - 9}>${caption(value)}</text>`}
+        ${value && html`<text x=${INSET} y=${headOf(card) - 9}>${caption(card)}</text>`}
         ${value?.placement && html`<${Badge} placement=${value.placement} y="7" />`}
         <${Rows} card=${card} selection=${selection} select=${select} />
       `}

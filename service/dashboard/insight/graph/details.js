@@ -67,11 +67,11 @@ function kernelsOf(op, linkTo) {
 }
 
 function ValueDetails({ value, link, linkTo }) {
-  const { producer } = value;
+  const [producer] = value.producers;
   const kind = value.is_result ? "Result" : { input: "Input", weight: "Weight", intermediate: "Value" }[value.role];
   const facts = {
     Type: html`<code>${typeText(value)}</code>`,
-    "Made by": producer && links("op", [producer], linkTo),
+    "Made by": links("op", value.producers, linkTo),
     Source: producer && html`<${SourceLink} line=${producer.line} node=${producer.node} link=${link} />`,
     Kernel: producer && kernelsOf(producer, linkTo),
     "Used by": links("op", value.users, linkTo),

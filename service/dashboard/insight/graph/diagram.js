@@ -25,7 +25,7 @@ export function buildDiagram(program, isCollapsed) {
     (operation) => !(operation.results.length && operation.results.every((value) => weights.has(value))),
   );
   const groupOf = groupByKernel(operations);
-  const inputs = program.values.filter((value) => !value.producer && !weights.has(value));
+  const inputs = program.values.filter((value) => !value.producers.length && !weights.has(value));
   const cards = [
     ...inputs.map((value) => newCard({ value }, [], value)),
     ...(isCollapsed ? kernelCards(operations, groupOf) : operations.map((op) => opCard(op, groupOf.get(op)))),
@@ -39,6 +39,9 @@ const launches = (operation) => operation.kernels.filter((kernel) => !kernel.at_
 /** An op without results is there for what it does to a cache. */
 const written = ({ operands, results }) => (results.length ? results : operands.filter((value) => !value.shape));
 
+/** Whether the arms of a branch each give it. */
+const isJoin = (value) => value.producers.length > 1;
+
 const isRemarkable = (operation) =>
   operation.collectives.length > 0 || operation.results.some((value) => value.is_result);
 
@@ -49,7 +52,7 @@ function weightsOf({ values, operations }) {
     const readsOnlyWeights = operation.operands.every((value) => weights.has(value));
     const leadsKernel = launches(operation).some((kernel) => kernel.operations.at(-1) === operation);
     if (readsOnlyWeights && !leadsKernel && !isRemarkable(operation)) {
-      for (const value of operation.results) weights.add(value);
+      for (const value of operation.results) if (!isJoin(value)) weights.add(value);
     }
   }
   return weights;
@@ -92,7 +95,7 @@ function withEnclosedOps(groupOf, operations) {
     return nearest;
   }
 
-  const above = nearestGroups(free, (operation) => operation.operands.map((value) => value.producer));
+  const above = nearestGroups(free, (operation) => operation.operands.flatMap((value) => value.producers));
   const below = nearestGroups(free.toReversed(), (operation) => operation.results.flatMap((value) => value.users));
   return new Map([...above].filter(([operation, group]) => group && group === below.get(operation)));
 }
@@ -125,7 +128,10 @@ function connect(cards, operations, weights) {
   for (const operation of operations) {
     const card = cardOf.get(operation);
     const read = new Map(operation.operands.flatMap((value) => [...(sources.get(value) ?? [])]));
-    for (const value of written(operation)) sources.set(value, card ? new Map([[card, value]]) : read);
+    for (const value of written(operation)) {
+      const otherArms = (isJoin(value) && sources.get(value)) || [];
+      sources.set(value, new Map([...otherArms, ...(card ? [[card, value]] : read)]));
+    }
     if (!card) continue;
     for (const [from, value] of read) if (from !== card) incoming.get(card).set(from, value);
     const tensors = operation.operands.filter((value) => weights.has(value) && value.shape?.length > 0);
@@ -136,7 +142,7 @@ function connect(cards, operations, weights) {
 
 /** The weight as the user gave it, if the value is made of only one. */
 function originOf(weight) {
-  while (weight.producer?.operands.length === 1) [weight] = weight.producer.operands;
+  while (weight.producers[0]?.operands.length === 1) [weight] = weight.producers[0].operands;
   return weight;
 }
 

@@ -17,16 +17,19 @@ export function toQuery(subject) {
 
 export const isSame = (a, b) => Object.keys(KINDS).every((kind) => a?.[kind] === b?.[kind]);
 
+function operationsOf({ value, op, kernel, collective }) {
+  if (value) return value.producers.length ? value.producers : value.users;
+  return kernel?.operations ?? [op ?? collective.operation].filter(Boolean);
+}
+
 /** The cards that show a subject. One that is not drawn is shown by the nearest cards that use it. */
 export function cardsOf(subject, cards) {
   if (!subject) return [];
-  const { value, op, kernel, collective } = subject;
-  const input = value && cards.find((card) => card.subject.value === value);
+  const input = subject.value && cards.find((card) => isSame(card.subject, subject));
   if (input) return [input];
 
   const cardOf = new Map(cards.flatMap((card) => card.operations.map((operation) => [operation, card])));
-  const own = op ?? collective?.operation ?? value?.producer;
-  const reached = new Set(own ? [own] : (kernel?.operations ?? value?.users));
+  const reached = new Set(operationsOf(subject));
   for (const operation of reached) {
     if (!cardOf.has(operation)) operation.results.flatMap((each) => each.users).forEach((user) => reached.add(user));
   }
