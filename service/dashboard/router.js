@@ -37,3 +37,9 @@ export function useRoute() {
   }, []);
   return route;
 }
+
+export function useTitle(title) {
+  useEffect(() => {
+    document.title = `${title} · Shardforge`;
+  }, [title]);
+}

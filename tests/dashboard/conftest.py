@@ -65,3 +65,18 @@ def open_page(browser, expected_errors):
 @pytest.fixture
 def page(open_page, service):
     return open_page(service.url)
+
+
+@pytest.fixture
+def run_snippet():
+    """Runs the Python that a job's page shows, and gives its result."""
+
+    def run(page):
+        listing = page.get_by_label("Python that runs the artifact")
+        listing.scroll_into_view_if_needed()
+        expect(listing.locator(".plain")).to_have_count(0)
+        names = {}
+        exec("\n".join(listing.locator(".line").all_text_contents()), names)
+        return names["result"]
+
+    return run
