@@ -37,7 +37,12 @@ export function KernelsView({ job, fn, query, link }) {
   return html`
     <div class="with-side wide-side">
       <div class="card side">
-        <input type="search" aria-label="Filter kernels" placeholder="Filter ${plural(kernels.length, "kernel")}" onInput=${({ target }) => setSearch(target.value)} />
+        <input
+          type="search"
+          aria-label="Filter kernels"
+          placeholder="Filter ${plural(kernels.length, "kernel")}"
+          onInput=${({ target }) => setSearch(target.value)}
+        />
         <${Choices} kind="side-list" label="Kernels" choices=${choices} current=${kernel?.name} />
         ${!choices.length && html`<p class="padded muted">No kernel matches.</p>`}
       </div>
@@ -115,7 +120,10 @@ function KernelCode({ job, name, query, link }) {
       content: LANGUAGES[(loading.value ?? loading.outdated)?.language] ?? "Generated",
     },
   ];
-  const tools = html`${text && html`<${CopyButton} text=${text} />`}<${Choices} kind="segments" label="View" choices=${choices} current=${view} />`;
+  const tools = html`
+    ${text && html`<${CopyButton} text=${text} />`}
+    <${Choices} kind="segments" label="View" choices=${choices} current=${view} />
+  `;
   const show = ({ language }) => html`
     <${Listing}
       key=${view}

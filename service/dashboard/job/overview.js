@@ -29,7 +29,9 @@ export function Overview({ job, fn, link, access, reportError }) {
     ${
       job.artifact &&
       html`
-      <${Loaded} from=${{ value: fn, error: reportError }}>${() => html`<${RunIt} job=${job} fn=${fn} access=${access} />`}<//>
+      <${Loaded} from=${{ value: fn, error: reportError }}>
+        ${() => html`<${RunIt} job=${job} fn=${fn} access=${access} />`}
+      <//>
     `
     }
   `;

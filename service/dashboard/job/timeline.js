@@ -16,7 +16,11 @@ export function Timeline({ job, link }) {
     const ended = job.stages[index];
     if (!ended) {
       const status = job.started_at && index === job.stages.length ? STAGE_AT_HAND[job.state] : undefined;
-      return html`<li class=${status ?? "ahead"} title=${does}><span>${name}</span><span class="track" /><span class="number">${status}</span></li>`;
+      return html`
+        <li class=${status ?? "ahead"} title=${does}>
+          <span>${name}</span><span class="track" /><span class="number">${status}</span>
+        </li>
+      `;
     }
     const bar = { left: share(secondsOf(job.stages.slice(0, index))), width: share(ended.seconds) };
     return html`
