@@ -27,7 +27,3 @@ export function Reasons({ value }) {
     </ul>
   `;
 }
-
-export function Notice({ title, children }) {
-  return html`<div class="notice"><h2>${title}</h2><p>${children}</p></div>`;
-}

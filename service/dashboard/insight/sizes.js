@@ -1,7 +1,8 @@
 /** Sizes, which are numbers or integer expressions in Python's syntax: their values, and how they are written. */
 
+import { bytes, count } from "../format.js";
+
 const TOKEN = /\d+|[\p{L}_][\p{L}\p{N}_]*(?:\[\d+\])?|\/\/|\S/gu;
-const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
 
 const remainder = (a, b) => ((a % b) + b) % b;
 
@@ -92,16 +93,10 @@ export function sum(sizes) {
   return unknown.length ? [...unknown, ...(known ? [known] : [])].join(" + ") : known;
 }
 
-export function bytesText(size) {
-  if (!isNumber(size)) return `${size} bytes`;
-  const power = Math.max(0, UNITS.findLastIndex((_, index) => size >= 1024 ** index));
-  return power ? `${(size / 1024 ** power).toFixed(1)} ${UNITS[power]}` : `${size} B`;
-}
+export const bytesText = (size) => (isNumber(size) ? bytes(size) : `${size} bytes`);
 
-export const countText = (size) => (isNumber(size) ? size.toLocaleString("en-US") : size);
+export const countText = (size) => (isNumber(size) ? count(size) : size);
 
 export const shapeText = (shape) => `[${shape.join(", ")}]`;
 
 export const typeText = (value) => (value.shape ? `${value.dtype} ${shapeText(value.shape)}` : "cache");
-
-export const plural = (count, noun) => `${countText(count)} ${noun}${count === 1 ? "" : "s"}`;

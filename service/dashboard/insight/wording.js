@@ -1,6 +1,6 @@
 /** Placements, their reasons and collectives, in plain words. */
 
-import { plural } from "./sizes.js";
+import { plural } from "../format.js";
 
 const list = new Intl.ListFormat("en");
 

@@ -1,5 +1,6 @@
 /** The panel beside the picture: what is selected, or else a key to the picture. */
 
+import { Facts } from "../../parts/controls.js";
 import { html } from "../../preact.js";
 import { PlacementBadge, Reasons, SourceLink } from "../parts.js";
 import { bytesText, countText, typeText } from "../sizes.js";
@@ -29,11 +30,6 @@ function Heading({ kind, name, linkTo }) {
       <h2>${name}</h2>
     </header>
   `;
-}
-
-function Facts({ facts }) {
-  const known = Object.entries(facts).filter(([, fact]) => fact);
-  return html`<dl>${known.map(([term, fact]) => html`<dt>${term}</dt><dd>${fact}</dd>`)}</dl>`;
 }
 
 /** Links to values, ops, kernels or collectives; nothing if there are none. */
@@ -78,7 +74,7 @@ function ValueDetails({ value, link, linkTo }) {
   };
   return html`
     <${Heading} kind=${kind} name=${value.name} linkTo=${linkTo} />
-    <${Facts} facts=${facts} />
+    <${Facts} pairs=${Object.entries(facts)} />
     <${Placement} value=${value} link=${link} />
   `;
 }
@@ -94,7 +90,7 @@ function OpDetails({ op, link, linkTo }) {
   };
   return html`
     <${Heading} kind="Op" name=${op.op} linkTo=${linkTo} />
-    <${Facts} facts=${facts} />
+    <${Facts} pairs=${Object.entries(facts)} />
     ${op.results.length === 1 && html`<${Placement} value=${op.results[0]} link=${link} />`}
   `;
 }
@@ -106,12 +102,12 @@ function KernelDetails({ kernel, link, linkTo }) {
     Schedule: html`<code>${kernel.schedule}</code>`,
     Ops: links("op", kernel.operations, linkTo),
     Source: lines.length > 0 && html`<p class="row">${lines}</p>`,
-    Flops: html`<code>${countText(kernel.flops)}</code>`,
-    Traffic: html`<code>${bytesText(kernel.bytes)}</code>`,
+    FLOPs: html`<code>${countText(kernel.flops)}</code>`,
+    "Bytes moved": html`<code>${bytesText(kernel.bytes)}</code>`,
   };
   return html`
     <${Heading} kind=${kernel.at_bind ? "Kernel, run once in bind" : "Kernel"} name=${kernel.name} linkTo=${linkTo} />
-    <${Facts} facts=${facts} />
+    <${Facts} pairs=${Object.entries(facts)} />
     <a href=${link("kernels", { kernel: kernel.name })}>Schedule and generated code</a>
     ${unfused.length > 0 &&
     html`
@@ -133,7 +129,7 @@ function CollectiveDetails({ collective, program, link, linkTo }) {
   };
   return html`
     <${Heading} kind="Collective" name=${collectiveTitle(collective)} linkTo=${linkTo} />
-    <${Facts} facts=${facts} />
+    <${Facts} pairs=${Object.entries(facts)} />
     <a href=${link("sharding", {})}>All collectives</a>
   `;
 }

@@ -1,5 +1,6 @@
 /** What the panel holds while nothing is selected: how to read the picture, and how to move in it. */
 
+import { Facts } from "../../parts/controls.js";
 import { html } from "../../preact.js";
 
 const OP_CARDS = "Each card is an op and the value that it gives, and each frame is a kernel.";
@@ -23,7 +24,7 @@ export function Overview({ isCollapsed }) {
     </section>
     <section>
       <h3>Moving about</h3>
-      <dl>${Object.entries(CONTROLS).map(([keys, effect]) => html`<dt>${keys}</dt><dd>${effect}</dd>`)}</dl>
+      <${Facts} pairs=${Object.entries(CONTROLS)} />
     </section>
   `;
 }

@@ -1,12 +1,14 @@
 /** The graph tab. What is selected, and whether kernels are collapsed, is in the URL. */
 
+import { plural } from "../../format.js";
 import { useLoaded } from "../../loading.js";
+import { Choices } from "../../parts/controls.js";
+import { Notice } from "../../parts/notices.js";
 import { html, useMemo } from "../../preact.js";
 import { navigate } from "../../router.js";
-import { Notice, PlacementBadge } from "../parts.js";
+import { PlacementBadge } from "../parts.js";
 import { readProgram } from "../program.js";
 import { Search } from "../search.js";
-import { plural } from "../sizes.js";
 import { placementText } from "../wording.js";
 import { Details } from "./details.js";
 import { buildDiagram } from "./diagram.js";
@@ -16,13 +18,14 @@ import { fromQuery, toQuery } from "./subject.js";
 
 /** A graph of more ops than this opens with a card for each kernel. */
 const MOST_OPS_EXPANDED = 150;
+const CARDS = { ops: "Each op", kernels: "Each kernel" };
 
 export function GraphView({ report, fn, query, link }) {
   const program = useMemo(() => readProgram(fn, report.meshes), [fn]);
   const entries = useMemo(() => searchEntries(program), [program]);
   const selection = useMemo(() => fromQuery(program, query), [program, JSON.stringify(query)]);
   if (!program.operations.length) {
-    return html`<div class="card"><${Notice} title="Nothing to draw">This function has no ops.<//></div>`;
+    return html`<div class="card"><${Notice} title="Nothing to draw" detail="This function has no ops." /></div>`;
   }
 
   const launches = program.kernels.filter((kernel) => !kernel.at_bind).length;
@@ -30,6 +33,7 @@ export function GraphView({ report, fn, query, link }) {
   const isCollapsed = query.cards ? query.cards === "kernels" : isLarge;
   const linkTo = (subject, cards = query.cards) => link("graph", { ...toQuery(subject), cards });
   const select = (subject) => navigate(linkTo(subject), { replace: true });
+  const choices = Object.entries(CARDS).map(([key, content]) => ({ key, content, href: linkTo(selection, key) }));
   const counts = { op: program.operations.length, kernel: launches, collective: program.collectives.length };
 
   return html`
@@ -37,10 +41,7 @@ export function GraphView({ report, fn, query, link }) {
       <header>
         <${Search} label="Find a value, op or kernel" entries=${entries} choose=${({ subject }) => select(subject)} />
         <p class="muted">${Object.entries(counts).map(([noun, count]) => plural(count, noun)).join(" · ")}</p>
-        <nav class="switch" aria-label="A card for each">
-          <a href=${linkTo(selection, "ops")} aria-current=${isCollapsed ? null : "true"}>Each op</a>
-          <a href=${linkTo(selection, "kernels")} aria-current=${isCollapsed ? "true" : null}>Each kernel</a>
-        </nav>
+        <${Choices} kind="segments" label="Cards" choices=${choices} current=${isCollapsed ? "kernels" : "ops"} />
       </header>
       <${Drawing} key=${String(isCollapsed)} ...${{ program, isCollapsed, selection, select }} />
       <${Legend} program=${program} />
@@ -54,10 +55,10 @@ function Drawing({ program, isCollapsed, selection, select }) {
   const { value: drawing, error } = useLoaded(draw, [program]);
   if (drawing?.cards.length) return html`<${Picture} ...${{ drawing, selection, select }} />`;
   return html`
-    <div class="picture blank" role="status">
-      ${error && html`<${Notice} title="The graph could not be laid out">${error.message}<//>`}
-      ${drawing && html`<${Notice} title="Nothing to draw">No result depends on an op.<//>`}
-      ${!error && !drawing && html`<p class="muted">Laying out ${plural(program.operations.length, "op")}…</p>`}
+    <div class="picture blank">
+      ${error && html`<${Notice} title="The graph could not be laid out" detail=${error.message} />`}
+      ${drawing && html`<${Notice} title="Nothing to draw" detail="No result depends on an op." />`}
+      ${!error && !drawing && html`<p class="notice loading" role="status">Laying out the graph…</p>`}
     </div>
   `;
 }

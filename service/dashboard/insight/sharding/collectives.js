@@ -1,8 +1,9 @@
 /** The collectives of one call, in order. */
 
+import { plural } from "../../format.js";
 import { html } from "../../preact.js";
 import { SourceLink } from "../parts.js";
-import { bytesText, isNumber, plural, resolve, sum } from "../sizes.js";
+import { bytesText, isNumber, resolve, sum } from "../sizes.js";
 import { collectiveTitle, routeText } from "../wording.js";
 import { Bytes } from "./bytes.js";
 

@@ -1,5 +1,6 @@
 /** A list of the placed values, and how the chosen one lies on its mesh. */
 
+import { reveal } from "../../parts/controls.js";
 import { html, useLayoutEffect, useMemo, useRef } from "../../preact.js";
 import { PlacementBadge, Reasons } from "../parts.js";
 import { Search } from "../search.js";
@@ -39,14 +40,7 @@ function ValueList({ values, chosen, choose }) {
   const list = useRef();
   const index = values.indexOf(chosen);
 
-  // Not scrollIntoView, which would move the page too.
-  useLayoutEffect(() => {
-    const { scrollTop, clientHeight, children } = list.current;
-    const { offsetTop, offsetHeight } = children[index];
-    if (offsetTop < scrollTop || offsetTop + offsetHeight > scrollTop + clientHeight) {
-      list.current.scrollTop = offsetTop - (clientHeight - offsetHeight) / 2;
-    }
-  }, [index]);
+  useLayoutEffect(() => reveal(list.current.children[index], list.current), [index]);
 
   function onKeyDown(event) {
     const next = values[{ ArrowDown: index + 1, ArrowUp: index - 1, Home: 0, End: values.length - 1 }[event.key]];

@@ -1,14 +1,17 @@
 /** The sharding tab. The chosen value, and the numbers given to symbols, are in the URL. */
 
+import { plural } from "../../format.js";
+import { Notice } from "../../parts/notices.js";
 import { html, useMemo } from "../../preact.js";
 import { navigate } from "../../router.js";
-import { Notice } from "../parts.js";
 import { readProgram } from "../program.js";
-import { plural, shapeText } from "../sizes.js";
+import { shapeText } from "../sizes.js";
 import { Collectives } from "./collectives.js";
 import { Memory } from "./memory.js";
 import { SymbolInputs, symbolsFromQuery } from "./symbols.js";
 import { Values } from "./values.js";
+
+const HOW_TO_SHARD = "To split a value, compile with a mesh, and give the value a placement.";
 
 export function ShardingView({ report, fn, query, link }) {
   const program = useMemo(() => readProgram(fn, report.meshes), [fn]);
@@ -25,13 +28,7 @@ export function ShardingView({ report, fn, query, link }) {
       </div>
       ${placed.length
         ? html`<${Values} values=${placed} id=${query.value} ...${{ symbols, link, change }} />`
-        : html`
-            <div class="card">
-              <${Notice} title="Nothing is sharded">
-                To split a value, compile with a mesh, and give the value a placement.
-              <//>
-            </div>
-          `}
+        : html`<div class="card"><${Notice} title="Nothing is sharded" detail=${HOW_TO_SHARD} /></div>`}
       ${fn.devices.length > 1 && html`<${Collectives} ...${{ program, symbols, link }} />`}
       <${Memory} memory=${fn.memory} symbols=${symbols} />
     </div>
