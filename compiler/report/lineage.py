@@ -19,6 +19,7 @@ class Lineage:
     """
 
     def __init__(self, operations: Sequence[Operation]) -> None:
+        self._operations = operations
         self._at: dict[tuple[str, Location | None], list[int]] = defaultdict(list)
         self._writers: dict[str, int] = {}
         for number, operation in enumerate(operations):
@@ -28,10 +29,23 @@ class Lineage:
             self._writers |= {buffer.name: number for step in operation.body for buffer in step.outputs}
 
     def fused_in(self, step: Step) -> set[int]:
-        """For each origin: the last operation there that does not come after those whose results the step writes."""
+        """For each origin: the last operation there that does not come after those whose results the step writes.
+
+        One place may hold several, as in `a + b + c`. They count too, unless the step reads their results from memory.
+        """
         last = self._last_writer(step.outputs)
-        places = (self._at.get((origin.op, origin.location)) for origin in step.origins)
-        return {at[0 if last is None else max(0, bisect_right(at, last) - 1)] for at in places if at}
+        places = [at for origin in step.origins if (at := self._at.get((origin.op, origin.location)))]
+        found = {at[0 if last is None else max(0, bisect_right(at, last) - 1)] for at in places}
+        read, pending = {self._last_writer([buffer]) for buffer in step.inputs}, list(found)
+        while pending:
+            user = self._operations[pending.pop()]
+            for number in (self._writers.get(operand.name) for operand in user.operands):
+                if number is None or number in found or number in read:
+                    continue
+                if (self._operations[number].op, self._operations[number].location) == (user.op, user.location):
+                    found.add(number)
+                    pending.append(number)
+        return found
 
     def served_by(self, step: Collective) -> int | None:
         """The first operation at its origin that does not come before the one that wrote its source."""

@@ -35,6 +35,11 @@ def test_each_use_of_an_inlined_function_has_its_own_kernel():
     assert [each.is_result for each in main.values] == [False] * 6 + [True]
 
 
+def test_equal_ops_in_one_place_are_all_in_their_kernel():
+    main, _ = explain('@R.function\ndef main(x: R.Tensor((4,), "float32")):\n    return R.exp(x) + x + x + x\n')
+    assert [each.kernels for each in main.operations] == [[0]] * 4
+
+
 def test_slices_are_uneven_and_collectives_belong_to_their_own_ops():
     main, _ = explain(TWICE, {"meshes": [{"shape": [3], "devices": [5, 1, 2]}], "placements": {"w": "S[0]"}})
     w = main.values[1]
