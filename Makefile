@@ -13,7 +13,7 @@ serve: .venv/has-base
 	$(BIN)/shardforge serve $(ARGS)
 
 test: .venv/has-dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Also the variants and the random examples that `make test` has no time for.
 test-thorough: .venv/has-dev

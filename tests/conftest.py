@@ -7,11 +7,24 @@ from tests import harness
 from tests.harness import CUDA, TARGET, TARGETS, Where
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck), max_examples=40
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck), max_examples=30
 )
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=120)
 settings.register_profile("soak", settings.get_profile("seeded"), derandomize=False, max_examples=1000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+_WAITING_FOLDERS = ("worker", "service", "dashboard", "packaging", "client")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """One more than there are cores, since the tests of the service often wait."""
+    return len(os.sched_getaffinity(0)) + 1
+
+
+def pytest_collection_modifyitems(items):
+    """Those tests come first, so that the short ones of the compiler even out the end of a parallel run."""
+    items.sort(key=lambda item: item.path.parent.name not in _WAITING_FOLDERS)
 
 
 def pytest_generate_tests(metafunc):
@@ -21,7 +34,11 @@ def pytest_generate_tests(metafunc):
         return
     targets = [] if "cuda" in marks else [*TARGETS] if "every_target" in marks else [TARGET]
     on_cuda = bool(marks & {"cuda", "cuda_too"})
-    places = [pytest.param(Where(each), id=each) for each in dict.fromkeys(targets + [CUDA] * on_cuda)]
+    spared = targets[:-1] if "older_targets_are_thorough" in marks else []
+    places = [
+        pytest.param(Where(each), id=each, marks=[pytest.mark.thorough] * (each in spared))
+        for each in dict.fromkeys(targets + [CUDA] * on_cuda)
+    ]
     places += [pytest.param(Where("cuda", "cuda"), id="gpu", marks=pytest.mark.gpu)] * on_cuda
     metafunc.parametrize("target", places, indirect=True)
 

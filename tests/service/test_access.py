@@ -57,7 +57,7 @@ def api(guarded):
 def test_each_route_asks_for_the_scope_that_the_schema_gives_it(api):
     needs = {}
     for path, operations in api.get("/openapi.json").json()["paths"].items():
-        url = path.format(job_id="nope", stage="parse", digest=digest_of(b"absent"))
+        url = path.format(job_id="nope", stage="parse", kernel="none", digest=digest_of(b"absent"))
         for method, operation in operations.items():
             scopes = operation.get("security", [{"bearer": []}])[0]["bearer"]
             needs.setdefault(" ".join(scopes), set()).add(path if not scopes else method)

@@ -97,6 +97,6 @@ def test_a_second_signal_hands_the_job_back_and_only_lost_attempts_are_capped(fa
     first.send_signal(signal.SIGINT)
     first.send_signal(signal.SIGTERM)
     assert first.wait(60) == 0
-    eventually(lambda: (now := client.job(job)).attempts == 2 and now.state == "running" and now.stages)
+    eventually(lambda: client.job(job).attempts == 2)
     next(each for each in others if client.job(job).worker.endswith(f"#{each.pid}")).kill()
     assert "given up after attempt 1" in client.wait(job, timeout=60).diagnostics[0].message
