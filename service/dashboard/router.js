@@ -5,7 +5,7 @@ import { useEffect, useState } from "./preact.js";
 /** @typedef {{path: string[], query: Record<string, string>}} Route */
 
 /** @returns {Route} */
-function currentRoute() {
+export function currentRoute() {
   const [path, ...query] = location.hash.slice(1).split("?");
   return { path: path.split("/").filter(Boolean), query: Object.fromEntries(new URLSearchParams(query.join("?"))) };
 }

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from tests.service import modules
+
 MLP = Path(__file__).parents[2] / "examples" / "mlp.tvmscript"
 MARKUP = "<img src=x>"
 
@@ -89,6 +91,8 @@ def test_the_graph_groups_fused_ops_and_explains_what_is_selected(page, visit):
     code = details(page).get_by_role("link", name="generated code")
     expect(code).to_have_attribute("href", re.compile(r"kernels\?kernel=matmul_0$"))
 
+    card(page, "w2").locator(".title").click()
+    expect(details(page)).to_contain_text("It is replicated, because an all_reduce combines the partial results.")
     card(page, "w2").get_by_text("all_reduce").click()
     expect(details(page)).to_contain_text("each device holds a partial result")
 
@@ -188,8 +192,16 @@ def test_collectives_and_memory_have_numbers_once_the_symbols_do(page, visit):
     expect(collective.get_by_role("link", name="line 18")).to_have_attribute("href", re.compile(r"source\?line=18$"))
     page.get_by_role("textbox", name="batch").fill("128")
     expect(collective).to_contain_text("384.0 KiB")
+    expect(page.get_by_role("note")).to_have_count(0)
     expect(memory).to_contain_text(re.compile(r"0, 1\s*9\.0 MiB\s*768\.0 KiB"))
     assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_a_function_with_collectives_of_its_own_says_that_the_devices_differ(page, visit):
+    visit("sharding", modules.fresh('        return R.ccl.allreduce(x, "sum")\n'), "2")
+    expect(page.get_by_role("note")).to_contain_text("may differ from device to device")
+    page.get_by_role("link", name="Graph", exact=True).click()
+    expect(page.get_by_label("Legend")).to_contain_text("may differ from device to device")
 
 
 def test_a_function_without_ops_or_a_mesh_says_so(page, visit):

@@ -48,6 +48,8 @@ def test_the_list_is_live_and_has_search_filters_and_pages(page, client):
     page.get_by_label("Search").press_sequentially("nothing")
     expect(page.get_by_text("No job matches")).to_be_visible()
     assert "search=nothing" in page.url
+    page.go_back()  # while the box has the focus
+    expect(page.get_by_label("Search")).to_have_value(batch)
 
 
 def test_an_example_is_compiled_once_its_mesh_is_right(page, client, http, expected_errors):
@@ -75,8 +77,10 @@ def test_a_dropped_file_can_be_edited(page, client):
     page.get_by_label("Module text").fill(modules.fresh())
     page.get_by_label("Mesh").fill('{"meshes": [{"shape": [2]}], "placements": {"w": "S[1]"}}')
     page.get_by_label("Target").select_option("cpu:x86-64-v2")
+    page.get_by_label("Options").fill('{"weights": ["w"]}')
     job = compile_the_form(page, client)
     assert (job.name, job.target, job.mesh.placements) == ("dropped.py", "cpu:x86-64-v2", {"w": "S[1]"})
+    assert job.options.weights == ("w",)
 
 
 def test_a_model_goes_with_its_data_files(page, client, tmp_path, expected_errors):

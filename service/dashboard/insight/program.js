@@ -30,7 +30,8 @@ export function readProgram(fn, meshes) {
     for (const kernel of operation.kernels) kernel.operations.push(operation);
   }
   for (const collective of collectives) collective.operation?.collectives.push(collective);
-  return { meshes, values, operations, kernels, collectives, placements: [...placements.values()] };
+  const callsCcl = operations.some(({ op }) => op.startsWith("ccl."));
+  return { meshes, callsCcl, values, operations, kernels, collectives, placements: [...placements.values()] };
 }
 
 /** An id is what a URL calls a thing: its name, numbered from the second use on, as a kernel may run many times. */

@@ -15,20 +15,28 @@ export function placementText({ mesh, dims }) {
 }
 
 /** A sentence for each mesh axis, with the ops that the annotation came through. */
-export function explanations({ placement: { mesh, dims }, reasons }) {
+export function explanations({ placement: { mesh, dims }, reasons, producers }) {
+  const reductions = producers.flatMap((op) => op.collectives).filter(({ kind }) => kind === "all_reduce");
   return dims.map((dim, axis) => {
     const reason = reasons.find((each) => each.mesh_axis === axis);
     const state =
       dim === null
         ? `It is replicated${along(mesh, axis)}`
         : `Dimension ${dim} is split over ${plural(mesh.shape[axis], "device")}${along(mesh, axis)}`;
-    if (!reason) return { sentence: `${state}, because no split reaches it.`, steps: [] };
+    if (!reason) {
+      const isReduced = reductions.some(({ mesh_axes }) => mesh_axes.includes(axis));
+      const cause = isReduced ? "an all_reduce combines the partial results" : "no annotation spreads to it";
+      return { sentence: `${state}, because ${cause}.`, steps: [] };
+    }
     const ops = reason.through.filter((op) => !op.startsWith("dist.annotate_sharding"));
     const steps = [...(reason.omitted ? [plural(reason.omitted, "earlier op")] : []), ...ops];
     const ending = steps.length ? ", which reaches it through:" : ".";
     return { sentence: `${state}, because of ${reason.annotation}${ending}`, steps };
   });
 }
+
+export const OWN_DATA =
+  "This function calls R.ccl itself, so a value marked as replicated may differ from device to device.";
 
 export const collectiveTitle = ({ kind, reducer }) => (reducer ? `${kind} (${reducer})` : kind);
 

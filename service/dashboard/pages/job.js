@@ -1,7 +1,8 @@
 /** One job, live, and the tabs that show what the compiler made of it. */
 
 import { followJob, getJson, hasEnded, jobPath } from "../api.js";
-import { GraphView, ShardingView } from "../insight/index.js";
+import { GraphView } from "../insight/graph/view.js";
+import { ShardingView } from "../insight/sharding/view.js";
 import { JobHeader } from "../job/header.js";
 import { IrView } from "../job/ir.js";
 import { KernelsView } from "../job/kernels.js";

@@ -4,9 +4,9 @@ import { getJson } from "../api.js";
 import { ago, count, dateTime, duration, meshSummary, secondsBetween } from "../format.js";
 import { usePolled } from "../loading.js";
 import { Labels, STATES, StateBadge } from "../parts/badges.js";
-import { Figures } from "../parts/controls.js";
+import { Figures, QueryInput } from "../parts/controls.js";
 import { Loaded, Notice } from "../parts/notices.js";
-import { html, useLayoutEffect, useRef } from "../preact.js";
+import { html } from "../preact.js";
 import { href, navigate, queryString, useTitle } from "../router.js";
 
 const PAGE_JOBS = 25;
@@ -73,20 +73,15 @@ function ServiceFigures() {
 
 function Filters({ filters }) {
   const linkWith = (change) => href(["jobs"], { ...filters, ...change });
-  const input = useRef();
-  useLayoutEffect(() => {
-    // The route lags behind fast typing, and must not undo it.
-    if (document.activeElement !== input.current) input.current.value = filters.search ?? "";
-  }, [filters.search]);
   return html`
     <div class="row filters" role="search">
-      <input
-        ref=${input}
+      <${QueryInput}
+        parameter="search"
         type="search"
         aria-label="Search"
         placeholder="Name, id, target or label"
         maxlength="256"
-        onInput=${(event) => navigate(linkWith({ search: event.target.value }), { replace: true })}
+        onType=${(search) => navigate(linkWith({ search }), { replace: true })}
       />
       <select
         aria-label="State"

@@ -9,6 +9,7 @@ import { html, useState } from "../preact.js";
 import { href, navigate, useTitle } from "../router.js";
 
 const BLANK = { module: textModule(""), mesh: "", target: "", name: "", options: "" };
+const FIELD_FAULT = /^(?:the form's field ')?(mesh|options)\b/;
 
 export function NewJobPage({ query: { from }, access }) {
   useTitle("New job");
@@ -31,14 +32,9 @@ export function NewJobPage({ query: { from }, access }) {
 
 async function copyOf(id, signal) {
   const [job, text] = await Promise.all([getJson(jobPath(id), signal), getText(jobPath(id, "source"), signal)]);
-  const mesh = job.mesh ? JSON.stringify(job.mesh, (_, value) => value ?? undefined) : "";
-  return {
-    module: textModule(text),
-    mesh,
-    target: job.target,
-    name: job.name ?? "",
-    options: JSON.stringify(job.options),
-  };
+  const json = (spec) => (spec ? JSON.stringify(spec, (_, value) => value ?? undefined) : "");
+  const { mesh, target, name, options } = job;
+  return { module: textModule(text), mesh: json(mesh), target, name: name ?? "", options: json(options) };
 }
 
 /** Text goes as a file too, since a form would rewrite its line ends, and so miss what other clients have cached. */
@@ -55,7 +51,8 @@ function JobForm({ targets, examples, first }) {
   const { busy, error, attempt } = useAttempt();
   const change = (fields) => setDraft((before) => ({ ...before, ...fields }));
   const bound = (name) => ({ value: draft[name], onInput: (event) => change({ [name]: event.target.value }) });
-  const isMeshAtFault = /^(mesh|the form's field 'mesh')/.test(error?.message ?? "");
+  const [, fieldAtFault] = error?.message.match(FIELD_FAULT) ?? [];
+  const spec = (name) => ({ name, error: name === fieldAtFault && error, ...bound(name) });
 
   function submit(event) {
     event.preventDefault();
@@ -77,27 +74,29 @@ function JobForm({ targets, examples, first }) {
             Name<input maxlength="256" placeholder=${draft.module.name ?? "Optional"} ...${bound("name")} />
           </label>
           <label class="field">Target<${TargetSelect} targets=${targets} ...${bound("target")} /></label>
-          <div class="field">
-            <label for="mesh">Mesh</label>
-            <textarea
-              id="mesh"
-              class="mono"
-              spellcheck=${false}
-              aria-describedby="mesh-help"
-              aria-invalid=${isMeshAtFault}
-              ...${bound("mesh")}
-            />
-            <small id="mesh-help">
-              A shape such as <code>2</code> or <code>2x2</code>, or a config as JSON. Left empty, the module's own.
-            </small>
-            ${isMeshAtFault && html`<${Alert} error=${error} />`}
-          </div>
-          ${!isMeshAtFault && html`<${Alert} error=${error} />`}
+          <${SpecField} title="Mesh" ...${spec("mesh")}>
+            A shape such as <code>2</code> or <code>2x2</code>, or a config as JSON. Left empty, the module's own.
+          <//>
+          <${SpecField} title="Options" ...${spec("options")}>As JSON: <code>{"shapes": {"x": [8, 768]}}</code><//>
+          ${!fieldAtFault && html`<${Alert} error=${error} />`}
           <button class="primary" aria-busy=${busy}>${busy ? "Sending…" : "Compile"}</button>
         </div>
         <${Examples} examples=${examples} onPick=${pick} />
       </div>
     </form>
+  `;
+}
+
+/** A field whose text the service parses. Its children say what it takes. */
+function SpecField({ name, title, error, children, ...props }) {
+  return html`
+    <div class="field">
+      <label for=${name}>${title}</label>
+      <textarea id=${name} class="mono" spellcheck=${false} aria-describedby="${name}-help"
+        aria-invalid=${Boolean(error)} ...${props} />
+      <small id="${name}-help">${children}</small>
+      <${Alert} error=${error} />
+    </div>
   `;
 }
 

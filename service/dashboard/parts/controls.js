@@ -1,6 +1,7 @@
 /** Small controls and lists that several pages use. */
 
 import { html, useEffect, useLayoutEffect, useRef, useState } from "../preact.js";
+import { currentRoute } from "../router.js";
 
 const CONFIRMATION_MS = 1500;
 
@@ -15,6 +16,17 @@ export function CopyButton({ text }) {
   return navigator.clipboard
     ? html`<button class="quiet" onClick=${copy}>${copied ? "Copied" : "Copy"}</button>`
     : null;
+}
+
+/** A text box that shows a parameter of the URL. `onType` must put the new text there. */
+export function QueryInput({ parameter, onType, ...props }) {
+  const input = useRef();
+  useLayoutEffect(() => {
+    // Not the route that was rendered, which lags behind fast typing and would undo it.
+    const text = currentRoute().query[parameter] ?? "";
+    if (input.current.value !== text) input.current.value = text;
+  });
+  return html`<input ref=${input} onInput=${({ target }) => onType(target.value)} ...${props} />`;
 }
 
 /**

@@ -16,8 +16,8 @@ export function Notice({ title, detail, children }) {
 }
 
 /** Why an action failed. */
-export function Alert({ error, id }) {
-  return error ? html`<p class="alert" role="alert" id=${id}>${sentence(error.message)}</p>` : null;
+export function Alert({ error }) {
+  return error ? html`<p class="alert" role="alert">${sentence(error.message)}</p>` : null;
 }
 
 /** Gives the value of a hook from loading.js to its child, a function; or says why there is none. */

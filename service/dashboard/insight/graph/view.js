@@ -9,7 +9,7 @@ import { navigate } from "../../router.js";
 import { PlacementBadge } from "../parts.js";
 import { readProgram } from "../program.js";
 import { Search } from "../search.js";
-import { placementText } from "../wording.js";
+import { OWN_DATA, placementText } from "../wording.js";
 import { Details } from "./details.js";
 import { buildDiagram } from "./diagram.js";
 import { layOut } from "./layout.js";
@@ -63,12 +63,13 @@ function Drawing({ program, isCollapsed, selection, select }) {
   `;
 }
 
-function Legend({ program: { placements, collectives } }) {
+function Legend({ program: { placements, collectives, callsCcl } }) {
   return html`
     <ul class="legend" aria-label="Legend">
       ${placements.map((each) => html`<li><${PlacementBadge} placement=${each} /> ${placementText(each)}</li>`)}
       ${!placements.length && html`<li>No mesh: every value is whole, on one device.</li>`}
       ${collectives.length > 0 && html`<li><span class="collective-mark">⇄</span> collective</li>`}
+      ${callsCcl && html`<li>${OWN_DATA}</li>`}
     </ul>
   `;
 }

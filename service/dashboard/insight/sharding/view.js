@@ -6,6 +6,7 @@ import { html, useMemo } from "../../preact.js";
 import { navigate } from "../../router.js";
 import { readProgram } from "../program.js";
 import { shapeText } from "../sizes.js";
+import { OWN_DATA } from "../wording.js";
 import { Collectives } from "./collectives.js";
 import { Memory } from "./memory.js";
 import { SymbolInputs, symbolsFromQuery } from "./symbols.js";
@@ -26,6 +27,7 @@ export function ShardingView({ report, fn, query, link }) {
         <p class="muted">${[plural(fn.devices.length, "device"), ...meshes].join(" · ")}</p>
         <${SymbolInputs} names=${fn.symbols} query=${query} change=${change} />
       </div>
+      ${program.callsCcl && html`<p class="card padded" role="note">${OWN_DATA}</p>`}
       ${placed.length
         ? html`<${Values} values=${placed} id=${query.value} ...${{ symbols, link, change }} />`
         : html`<div class="card"><${Notice} title="Nothing is sharded" detail=${HOW_TO_SHARD} /></div>`}
