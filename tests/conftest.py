@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -22,9 +23,17 @@ def pytest_xdist_auto_num_workers(config):
     return len(os.sched_getaffinity(0)) + 1
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Those tests come first, so that the short ones of the compiler even out the end of a parallel run."""
     items.sort(key=lambda item: item.path.parent.name not in _WAITING_FOLDERS)
+    cases = Counter()
+    for item in items:
+        if item.get_closest_marker("sampled") and not any(map(item.get_closest_marker, ("thorough", "gpu"))):
+            # Unlike every second case, the parity of the bits keeps both values of a parameter that alternates.
+            if cases[item.function].bit_count() % 2:
+                item.add_marker(pytest.mark.thorough)
+            cases[item.function] += 1
 
 
 def pytest_generate_tests(metafunc):
@@ -34,7 +43,7 @@ def pytest_generate_tests(metafunc):
         return
     targets = [] if "cuda" in marks else [*TARGETS] if "every_target" in marks else [TARGET]
     on_cuda = bool(marks & {"cuda", "cuda_too"})
-    spared = targets[:-1] if "older_targets_are_thorough" in marks else []
+    spared = [] if "older_targets_too" in marks else targets[:-1]
     places = [
         pytest.param(Where(each), id=each, marks=[pytest.mark.thorough] * (each in spared))
         for each in dict.fromkeys(targets + [CUDA] * on_cuda)

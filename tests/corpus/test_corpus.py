@@ -31,7 +31,6 @@ def flat(result):
 
 @on_cuda_too
 @on_every_target
-@pytest.mark.older_targets_are_thorough
 @pytest.mark.parametrize("name", NAMES)
 def test_case(name, target):
     case = json.loads((CASES / name / "case.json").read_text())

@@ -108,6 +108,7 @@ def test_a_diff_has_the_lines_of_both_stages(page, client, mlp):
     assert 0 < page.locator(".line.added").count() < len(after)
 
 
+@pytest.mark.thorough
 def test_a_huge_dump_is_folded_and_drawn_only_where_it_is_seen(page, mlp):
     lines = [f"value_{number} = add(value_{number - 1}, 1)  # a step" for number in range(1, 90_001)]
     changed = [*lines[:69_999], "changed = " + "x" * 100_000, *lines[70_000:]]

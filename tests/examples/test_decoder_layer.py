@@ -23,6 +23,7 @@ def test_the_default_sizes_are_those_of_the_module():
 
 
 @pytest.mark.parametrize(("layer", "devices"), [(Layer(), 2), (UNEVEN, 2), (UNEVEN, 3), (FEW_HEADS, 3)])
+@pytest.mark.sampled
 def test_there_is_an_all_reduce_after_each_output_projection_and_no_other_collective(layer, devices):
     lines = layer.source().splitlines()
     first, second = compiled(layer, devices).info.collectives

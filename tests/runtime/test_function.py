@@ -98,6 +98,7 @@ def test_a_forked_child_can_call(function):
 
 
 @on_the_cpu_only
+@pytest.mark.sampled
 def test_threads_end_with_the_program(compiled):
     def threads():
         gc.collect()

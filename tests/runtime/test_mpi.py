@@ -94,6 +94,7 @@ def test_the_artifacts_have_every_kind_of_collective(artifacts):
 
 
 @pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.sampled
 def test_all_four_processes_pass(job, check):
     assert Counter(job.stdout.split())[check] == 4, job.stderr
 

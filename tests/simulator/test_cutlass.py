@@ -45,6 +45,7 @@ def assert_rounds(actual, exact):
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 8, 8), (131, 136, 72), (256, 128, 256), (37, 264, 200)])
+@pytest.mark.sampled
 def test_float16_gemm_with_bias_and_gelu(m, n, k):
     a, b, bias = quarters(np.float16, m, k), quarters(np.float16, k, n), quarters(np.float16, n)
     out, _ = matmul(module_of(half_gemm_ptx()), a, b, bias)
@@ -53,6 +54,7 @@ def test_float16_gemm_with_bias_and_gelu(m, n, k):
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(3, 16, 24), (130, 144, 328)])
+@pytest.mark.sampled
 def test_bfloat16_gemm_with_shallow_mma_is_exact(m, n, k):
     ptx = gemm_ptx(ELEMENT="bfloat16_t", ACTIVATION="ReLu", B_LAYOUT="ColumnMajor", STAGES=4, MMA_DEPTH=8)
     assert "m16n8k8" in ptx
@@ -65,6 +67,7 @@ def test_bfloat16_gemm_with_shallow_mma_is_exact(m, n, k):
 @pytest.mark.parametrize(
     ("size", "window", "stride", "padding"), [((2, 9, 11, 24), 3, 1, 1), ((1, 15, 14, 8), 5, 2, 2)]
 )
+@pytest.mark.sampled
 def test_convolution_with_bias_and_silu(size, window, stride, padding):
     module, filters = module_of(ptx_of(kernel_source("cutlass_convolution"), *CUTLASS)), 72
     image, bias = quarters(np.float16, *size), quarters(np.float16, filters)

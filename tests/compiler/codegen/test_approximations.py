@@ -8,6 +8,8 @@ import pytest
 
 from tests.harness import on_every_target, run
 
+pytestmark = pytest.mark.older_targets_too
+
 EVERY_KIND_OF_FLOAT = np.arange(0, 2**32, 4099, dtype="u8").astype("u4").view("f4")
 SPECIAL = np.array([0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 88.72283, 88.72284, -87.33654, 1e-45], "f4")
 

@@ -64,6 +64,7 @@ def test_no_name_in_a_module_can_break_the_header(tmp_path):
 
 
 @pytest.mark.parametrize("target", CPU_TARGETS)
+@pytest.mark.sampled
 def test_every_target_links_without_helpers_of_the_compiler(target):
     dtypes = ["float16", "bfloat16", "float32", "float64", "uint64", "int8", "bool"]
     casts = "".join(f'R.astype(x{n}, "{dtype}"), ' for n in range(len(dtypes)) for dtype in dtypes)

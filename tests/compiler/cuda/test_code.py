@@ -40,6 +40,7 @@ KERNELS = {
 
 
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.sampled
 def test_kernels_assemble_without_spills_and_hold_the_instructions_that_they_should(name):
     source, instructions = KERNELS[name]
     (unit,) = after("codegen", source, {"cutlass": False}).values()

@@ -41,6 +41,7 @@ def convolution(image, weight, strides=(1, 1), padding=(0, 0, 0, 0), dilation=(1
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(2, 8, 8), (131, 200, 72), (577, 40, 136)])
+@pytest.mark.sampled
 def test_matmul_rounds_where_the_ops_do(rows, depth, columns):
     x, w, bias = quarters(rows, depth) * 8, quarters(depth, columns) + 3, random(columns, dtype="float16")
     got = offloaded(RELU_BIAS, {"x": x, "w": w, "bias": bias})(x, w, bias)
@@ -68,6 +69,7 @@ def test_blocks_go_on_into_the_second_dimension_of_the_grid(monkeypatch):
     np.testing.assert_array_equal(got, np.maximum(product(x, w) + bias, 0))
 
 
+@pytest.mark.thorough
 def test_bfloat16_with_both_factors_transposed_and_a_residual():
     x, w, skip = (quarters(*shape, dtype="bfloat16") for shape in ((3, 56, 72), (3, 88, 56), (3, 72, 88)))
     body = "R.matmul(R.permute_dims(x, [0, 2, 1]), R.permute_dims(w, [0, 2, 1])) + skip"
@@ -111,6 +113,7 @@ def test_symbolic_rows_with_bias_gelu_and_a_gate():
         ((1, 1, 40, 8), (1, 32), {"padding": (0, 2, 0, 2)}),
     ],
 )
+@pytest.mark.sampled
 def test_convolution(image, taps, settings):
     x, w, bias = quarters(*image), quarters(72, *taps, image[3]), quarters(72)
     attributes = "".join(f"{name}={value}, " for name, value in settings.items())
@@ -141,6 +144,8 @@ def test_symbolic_images_with_bias_silu_and_the_image_as_residual():
 
 
 @pytest.mark.parametrize(("body", "shapes"), [(GELU_GATED, GELU_SHAPES), (SILU_RESIDUAL, SILU_SHAPES)])
+@pytest.mark.sampled
+@pytest.mark.thorough
 def test_the_largest_kernels_assemble_without_spills(body, shapes):
     (launch,), (unit,) = kernels(body, **shapes), units(body, **shapes)
     assert launch.kernel.tile == TILES[0]

@@ -16,6 +16,7 @@ SIZES = [(1, 1, 1), (2, 0, 3), (0, 4, 5), (136, 264, 144), (131, 37, 133), (7, 2
 
 
 @pytest.mark.parametrize(("body", "dtype"), [*zip(FORMS, ["float16", "bfloat16", "float16", "float32"], strict=True)])
+@pytest.mark.sampled
 def test_one_kernel_multiplies_every_size(body, dtype):
     a_dims, b_dims = FORMS[body]
     compiled = build(body, {"a": (a_dims, dtype), "b": (b_dims, dtype)})
@@ -78,6 +79,7 @@ def test_weights_are_decoded_on_their_way_into_the_product(form, rows, schedule)
         ("TopLeft", None, (), types(depth="d", value_depth="e", dtype="float16")),
     ],
 )
+@pytest.mark.sampled
 def test_attention(mask, window, bias, described):
     dtype = described["q"][1]
     described = described | {"bias": (bias, dtype)}

@@ -12,6 +12,7 @@ MESHES = [None] + [
 
 
 @pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.sampled
 def test_a_tensor_chooses_the_arm(mesh):
     body = """
         h = R.tanh(x)

@@ -77,6 +77,7 @@ def assert_round_trip(module):
 
 
 @pytest.mark.parametrize("path", CORPUS, ids=lambda path: path.parent.name)
+@pytest.mark.sampled
 def test_the_corpus_parses_back(path):
     workers = json.loads(path.with_name("case.json").read_text()).get("workers") if path.suffix == ".txt" else None
     assert_round_trip(read(path.read_text(), MeshConfig.model_validate(workers or {}).meshes))

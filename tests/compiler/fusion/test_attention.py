@@ -57,6 +57,7 @@ def softmax(x, axis=-1):
         ),
     ],
 )
+@pytest.mark.sampled
 def test_only_a_softmax_along_the_summed_axis_streams(body, reference, streams):
     compiled = build(SCORES + body, TYPES)
     assert (compiled.schedules == ["attention"]) is streams

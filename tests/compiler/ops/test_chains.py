@@ -61,5 +61,6 @@ def check_chain(seed):
 
 
 @pytest.mark.parametrize("seed", range(25))
+@pytest.mark.sampled
 def test_a_random_chain(seed):
     check_chain(seed)

@@ -68,6 +68,7 @@ def test_conv2d_of_any_size():
 
 
 @pytest.mark.parametrize("dims", [{"x": 0}, {"x": 1}, {"x": 2}, {"w": 0, "halves": 0, "depthwise": 0}])
+@pytest.mark.sampled
 def test_conv2d_on_a_mesh(dims):
     agree(planar, planar_arrays(4, 6, 5), mesh=on_three_devices(**dims))
 

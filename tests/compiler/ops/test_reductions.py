@@ -27,6 +27,7 @@ def standardised(x, axes, epsilon):
 @pytest.mark.parametrize(
     ("axis", "keepdims"), [(None, False), ((0,), True), ((-1,), False), ((2, 0), False), ((1,), False)]
 )
+@pytest.mark.sampled
 def test_reductions(axis, keepdims, dtype):
     x = random(3, 5, 139, dtype=dtype) * np.array(0.1, dtype) + np.array(1, dtype)
     results = run("(" + "".join(f"R.{name}(x, {axis}, {keepdims}), " for name in REDUCTIONS) + ")", x=x)
@@ -49,6 +50,7 @@ def test_reducing_nothing_gives_the_neutral_value():
 @on_cuda_too
 @on_every_target
 @pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.sampled
 def test_softmax_is_one_kernel_for_every_size(axis, target):
     compiled = build(f"R.nn.softmax(x, axis={axis})", {"x": (("a", "b", "c"), "float32")}, target=target)
     assert compiled.schedules == ["row_reduction" if axis == -1 else "column_reduction"]

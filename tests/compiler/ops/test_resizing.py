@@ -77,6 +77,7 @@ def test_resizing_any_size():
 
 
 @pytest.mark.parametrize("mesh", [None, on_three_devices(x=2)])
+@pytest.mark.sampled
 def test_resizing_float16(mesh):
     agree(resizes, {"x": random(1, 2, 6, 7, dtype="float16"), "like": random(12, 5)}, mesh=mesh)
 

@@ -24,6 +24,7 @@ def with_ties(dtype, *shape):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "uint64", "bool"])
+@pytest.mark.sampled
 def test_the_first_extreme_or_the_first_nan_is_found(dtype):
     runs = [{"x": with_ties(dtype, *shape)} for shape in [(1, 1), (5, 139), (70, 3), (2, 40001)]]
     agree(searches, *runs, symbolic={"x": ("n", "m")})

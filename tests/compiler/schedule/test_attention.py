@@ -43,6 +43,7 @@ def arrays(described, **sizes):
         ("TopLeft", 3, types(dtype="float64")),
     ],
 )
+@pytest.mark.sampled
 def test_one_kernel_for_every_length(mask, window, described, target):
     compiled = build(f"R.nn.attention(q, k, v, causal_mask={mask!r}, window_size={window})", described, target=target)
     assert (compiled.schedules, compiled.info.workspace_bytes) == (["attention"], 0)
@@ -52,6 +53,7 @@ def test_one_kernel_for_every_length(mask, window, described, target):
 
 
 @pytest.mark.parametrize("shape", [("b", 4, "s", "t"), ("b", 1, 1, "t"), ("s", "t"), (4, "s", 1), ()])
+@pytest.mark.sampled
 def test_a_bias_broadcasts(shape):
     described = types(4, 2) | {"bias": (shape, "float32")}
     compiled = build('R.nn.attention(q, k, v, bias, scale=-0.3, causal_mask="BottomRight") + R.const(1.0)', described)

@@ -41,6 +41,7 @@ def integer_product(x, w, x_zero, w_zero):
 @on_every_target
 @pytest.mark.parametrize("reach", [64, 65, 127])
 @pytest.mark.parametrize(("dtype", "w_dtype", "depth"), [("uint8", "int8", 1003), ("int8", "uint8", 64)])
+@pytest.mark.sampled
 def test_constant_weights_never_saturate(dtype, w_dtype, depth, reach, target):
     x, centred = codes(13, depth, dtype=dtype), codes(depth, 203, dtype="int8").clip(-reach, reach)
     x[0], centred[:, 0], centred[:, 1] = np.iinfo(dtype).max, reach, -reach

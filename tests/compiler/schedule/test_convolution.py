@@ -25,6 +25,7 @@ def convolve(image, w, stride, padding, groups):
         (70, 3, 3, 2, 70, 13, 70),
     ],
 )
+@pytest.mark.sampled
 def test_one_kernel_and_no_copy_of_the_image(
     channels, size, stride, padding, groups, height, width, layout, weight_layout, target
 ):

@@ -23,6 +23,7 @@ def test_ragged_sizes(depth, columns, is_transposed, num_input, target):
 
 @pytest.mark.parametrize("is_transposed", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "float64", "int32"])
+@pytest.mark.sampled
 def test_every_size_symbolic(dtype, is_transposed):
     types = {"x": (("b", "m", "k"), dtype), "w": (("b", "n", "k") if is_transposed else ("b", "k", "n"), dtype)}
     compiled = build("x @ R.permute_dims(w, [0, 2, 1])" if is_transposed else "x @ w", types)
@@ -33,6 +34,7 @@ def test_every_size_symbolic(dtype, is_transposed):
 
 
 @pytest.mark.parametrize("num_input", [1, None], ids=["packed", "in place"])
+@pytest.mark.sampled
 def test_few_rows_get_the_sums_of_a_vector_on_any_number_of_threads(num_input):
     x, w = random(4, 700), random(700, 1003)
     vector = build("x @ w", {"x": x[:1], "w": w}, num_input, threads=1)

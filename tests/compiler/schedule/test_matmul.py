@@ -21,6 +21,7 @@ def product(a, a_dims, b, b_dims):
 @pytest.mark.parametrize(
     ("body", "dtype"), [*((body, "float32") for body in FORMS), *((body, "float16") for body in list(FORMS)[:2])]
 )
+@pytest.mark.sampled
 def test_one_binary_multiplies_every_size(body, dtype, num_input, target):
     a_dims, b_dims = FORMS[body]
     compiled = build(body, {"a": (a_dims, dtype), "b": (b_dims, dtype)}, num_input, target=target)
@@ -36,6 +37,7 @@ def test_one_binary_multiplies_every_size(body, dtype, num_input, target):
 @pytest.mark.parametrize(
     ("m", "k", "n"), [*SIZES, (1, 300, 200), (200, 300, 1), (9, 1, 70), (12, 2100, 48), (3, 5, 128)]
 )
+@pytest.mark.sampled
 def test_fixed_sizes_with_an_epilogue(m, k, n, num_input):
     a, b, skip = random(m, k), random(k, n), random(m, n)
     compiled = build("R.nn.relu(R.matmul(a, b)) + skip", {"skip": skip, "a": a, "b": b}, num_input + 1)

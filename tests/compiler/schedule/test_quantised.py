@@ -50,6 +50,7 @@ FORMS = {
 @on_every_target
 @pytest.mark.parametrize(("rows", "schedule"), [("n", "matmul"), (1, "gemv")])
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sampled
 def test_the_decoded_weight_never_exists(form, rows, schedule, target):
     body, types, decode = FORMS[form]
     generator = np.random.default_rng(0)
@@ -116,6 +117,7 @@ class Grouped:
         (90, 30, 8, "uint8"),
     ],
 )
+@pytest.mark.sampled
 def test_one_row_times_any_words_and_groups(depth, group, bits, word, target):
     weight, x = Grouped(depth, 77, group, bits, word), random(1, depth)
     assert_close(weight.build(x, target=target)(x), weight.times(x), "float32")
@@ -139,6 +141,7 @@ def test_roundings_to_a_half_type_are_kept():
 
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan, 1e35])
 @pytest.mark.parametrize("where", ["x", "scales", "zeros"])
+@pytest.mark.sampled
 def test_nan_and_infinity_reach_only_what_they_should(where, value):
     weight, x = Grouped(64, 77, 32), np.abs(random(1, 64))
     weight.codes[0], weight.weights["words"][0], weight.zeros[0] = 15, 255, 3

@@ -38,6 +38,7 @@ def windows(image, taps, strides, pads, dilation, outside):
         ((1, 20, "h", "w"), (3, 3), (2, 2), (1, 1, 1, 1), 1),
     ],
 )
+@pytest.mark.sampled
 def test_depthwise_convolutions(shape, taps, strides, pads, dilation, layout, target):
     w, declared = random(shape[1], 1, *taps), tuple(shape["NCHW".index(letter)] for letter in layout)
     attributes = f"{strides=}, padding={pads}, {dilation=}, groups={shape[1]}, data_layout={layout!r}"

@@ -32,6 +32,7 @@ def test_any_size_with_an_epilogue(layout):
 
 @pytest.mark.parametrize(("channels", "size", "padding"), [(64, 30, 0), (400, 7, 1)])
 @pytest.mark.parametrize("mean", [0, 3])
+@pytest.mark.sampled
 def test_the_error_on_normal_values_follows_the_size_of_the_terms(channels, size, padding, mean):
     x, w = random(1, channels, size, size) + mean, random(channels, channels, 3, 3) + mean
     compiled = convolution(x, w, padding)

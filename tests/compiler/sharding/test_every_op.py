@@ -294,6 +294,7 @@ def test_every_op_has_a_case():
         for mesh in MESHES
     ],
 )
+@pytest.mark.sampled
 def test_sharded_equals_whole(name, mesh):
     seed = f"{name} {mesh}" if settings().derandomize else chance.getrandbits(32)
     # Each family meets both fixed and symbolic sizes.

@@ -43,6 +43,7 @@ def test_any_change_of_placement_with_uneven_and_empty_shards(load, shape, sourc
         ("max", "bool"),
     ],
 )
+@pytest.mark.sampled
 def test_an_all_reduce_gives_the_bits_that_the_cpu_gives(load, reducer, dtype):
     source, layout = function_text(f"R.{reducer}(x, 0)", {"x": ((3, "n"), dtype)}), mesh(3, x="S[0]")
     function, on_cpu = load(source, layout)["main"], shardforge.load(shardforge.compile(source, layout))["main"]

@@ -179,6 +179,7 @@ def test_multi_head_attention_to_cached_keys(runtime):
 
 @on_both_runtimes
 @pytest.mark.parametrize("form", [None, "ends", "ends and starts", "keys", "pairs"])
+@pytest.mark.sampled
 def test_attention_with_merged_projections(runtime, form):
     x, weights, bias, (mask, seen) = random(2, 5, 10), random(10, 44) / 3, random(44), padding(form, 5, 5)
     q, k, v = (split(each, 2) for each in np.split(x @ weights + bias, [16, 32], -1))
@@ -261,6 +262,7 @@ def grouped_model(options):
     ],
     ids=" ".join,
 )
+@pytest.mark.sampled
 def test_group_query_attention(runtime, options):
     function = loaded(runtime, grouped_model(options))
     assert runtime == "onnxruntime" or "attention" in function.schedules
@@ -271,6 +273,7 @@ def test_group_query_attention(runtime, options):
 
 
 @pytest.mark.parametrize("placements", [{"in3": "S[0]"}, {"in3": "S[1]"}, {"in3": "S[2]"}, {"in0": "S[1]"}], ids=str)
+@pytest.mark.sampled
 def test_group_query_attention_on_two_devices(placements):
     options = {"extras": ..., "do_rotary": 1}
     function = compiled(grouped_model(options), mesh={"meshes": [{"shape": [2]}], "placements": placements})

@@ -8,7 +8,7 @@ import pytest
 
 from tests.compiler.frontend.onnx.conformance import LEAST_SHARE, ROOT, node_cases, refusal_of, stale_claims
 
-ONE_IN = 12
+ONE_IN = 24
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def test_most_of_a_sample_passes_and_the_rest_is_refused(cases):
         print(case.name)  # shown if it fails
         if refusal := refusal_of(case):
             refused[case.name] = refusal
-    assert len(sample) > 150
+    assert len(sample) > len(cases) / ONE_IN * 0.8
     assert 1 - len(refused) / len(sample) >= LEAST_SHARE, refused
 
 

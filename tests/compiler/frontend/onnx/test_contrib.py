@@ -133,6 +133,7 @@ def blocked_weight(n, k, bits, block, zero_points):
         (80, 2, 16, "packed"),
     ],
 )
+@pytest.mark.sampled
 def test_matmul_n_bits(runtime, k, bits, block, zero_points):
     (parameters, weight), x, bias = blocked_weight(19, k, bits, block, zero_points), random(2, 5, k), random(19)
     inputs = [Sized(x, ("b", "n")), *parameters, None, Weight(bias)]

@@ -21,6 +21,7 @@ def scales(*factors):
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 @pytest.mark.parametrize("alignment", ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"])
+@pytest.mark.sampled
 def test_resize_to_sizes_that_come_at_run_time(mode, alignment):
     node = f'y = Resize<mode = "{mode}", coordinate_transformation_mode = "{alignment}", axes = [2, 3]>(x, , , sizes)'
     check(on_images(node, "int64[2] sizes"), (IMAGES[0], ints(11, 4)), (IMAGES[1], ints(2, 13)))
@@ -81,6 +82,7 @@ def test_resized_integers_are_rounded_and_saturate():
     ("mode", "padding"),
     [*product(["nearest", "linear", "cubic"], ["zeros", "reflection"]), ("nearest", "border"), ("linear", "border")],
 )
+@pytest.mark.sampled
 def test_grid_sample(mode, padding, aligns):
     node = f'y = GridSample<mode = "{mode}", padding_mode = "{padding}", align_corners = {aligns}>(x, grid)'
     sample = check(on_images(node, "float[n, 3, k, 2] grid"), *((x, random(len(x), 3, 3, 2) * 1.5) for x in IMAGES))
@@ -105,6 +107,7 @@ def test_grid_sample(mode, padding, aligns):
         "d = DepthToSpace<blocksize = 2>(x) y = SpaceToDepth<blocksize = 2>(d)",
     ],
 )
+@pytest.mark.sampled
 def test_windows_over_symbolic_sizes(node):
     check(on_images(node, w=random(4, 4, 3, 2), b=random(4), pads=ints(0, 0, 2, 1, 0, 0, 0, 3)), *zip(IMAGES))
 

@@ -22,6 +22,7 @@ def run(op, *inputs, target="cpu", **attributes):
 @on_every_target
 @pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])
 @pytest.mark.parametrize("given", [np.asarray, Weight])
+@pytest.mark.sampled
 def test_integer_division_truncates_and_survives_zero(given, dtype, target):
     lowest = np.iinfo(dtype).min
     a, b = (given(np.array(each, dtype)) for each in ([8, -8, 7, -7, 5, lowest], [-3, 3, -2, 2, 0, -1]))

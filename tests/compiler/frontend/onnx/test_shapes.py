@@ -118,6 +118,7 @@ def test_slice_bounds_that_come_at_run_time():
 
 
 @pytest.mark.parametrize("step", [1, 2, -1, -3])
+@pytest.mark.sampled
 def test_constant_slice_bounds_on_a_symbolic_axis(step):
     cases = [(start, end) for start in BOUNDS[::2] for end in BOUNDS[1::3]]
     weights = {
@@ -177,6 +178,7 @@ def test_an_unknown_rank_is_refused():
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int64", "uint64", "float16", "float32", "float64"])
+@pytest.mark.sampled
 def test_folding_agrees_with_running(dtype):
     ops = ["Add", "Sub", "Mul", "Div", "Min", "Max", "Less", "Equal", "Mod<fmod = 1>"]
     if np.dtype(dtype).kind == "f":

@@ -56,6 +56,7 @@ def both_ways(cell, x, w, r, bias, lengths, initial, **attributes):
         (lstm, 4, {"clip": 0.5, "input_forget": 1}),
     ],
 )
+@pytest.mark.sampled
 def test_padded_sequences_in_both_directions(runtime, cell, gates, attributes):
     weights = [
         random(2, *shape) / 6 for shape in ((gates * UNITS, FEATURES), (gates * UNITS, UNITS), (2 * gates * UNITS,))
