@@ -16,12 +16,13 @@ import numpy as np
 
 import shardforge
 from api_schemas.jobs import Job, WorkerList
+from benchmarks.load.meanwhile import meanwhile
 from service.background import BackgroundService
 
 _JOBS, _CLIENTS, _SECONDS_BETWEEN_KILLS = 1000, 50, 4
 _IDENTICAL_REQUESTS = 200
 _ROUNDS, _JOBS_IN_A_ROUND = 3, 16
-_EXAMPLE = Path(__file__).parents[2] / "examples" / "mlp.tvmscript"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "mlp.tvmscript"
 
 
 def module_that_adds(number: int) -> str:
@@ -55,27 +56,21 @@ def kills(folder: Path) -> str:
 
 @contextmanager
 def _killing_workers(service: BackgroundService) -> Iterator[list[str]]:
-    done, killed = threading.Event(), list[str]()
+    killed: list[str] = []
 
-    def kill_now_and_then() -> None:
-        while not done.wait(_SECONDS_BETWEEN_KILLS):
-            listed = WorkerList.model_validate_json(httpx.get(f"{service.url}/v1/workers", trust_env=False).content)
-            if names := [worker.name for worker in listed.workers if worker.job and worker.name not in killed]:
-                killed.append(random.choice(names))
-                with suppress(ProcessLookupError):
-                    os.kill(int(killed[-1].rpartition("#")[2]), signal.SIGKILL)
+    def kill_one() -> None:
+        listed = WorkerList.model_validate_json(httpx.get(f"{service.url}/v1/workers", trust_env=False).content)
+        if names := [worker.name for worker in listed.workers if worker.job and worker.name not in killed]:
+            killed.append(random.choice(names))
+            with suppress(ProcessLookupError):
+                os.kill(int(killed[-1].rpartition("#")[2]), signal.SIGKILL)
 
-    with ThreadPoolExecutor(1) as thread:
-        killer = thread.submit(kill_now_and_then)
-        try:
-            yield killed
-        finally:
-            done.set()
-        killer.result()
+    with meanwhile(kill_one, _SECONDS_BETWEEN_KILLS):
+        yield killed
 
 
 def burst(folder: Path) -> str:
-    together, text = threading.Barrier(_IDENTICAL_REQUESTS), _EXAMPLE.read_text()
+    together, text = threading.Barrier(_IDENTICAL_REQUESTS), EXAMPLE.read_text()
     with BackgroundService(folder, "--workers=2") as service, shardforge.Client(service.url) as client:
 
         def ask(_: int) -> Job:
@@ -101,7 +96,7 @@ def workers(folder: Path) -> str:
 
 
 def _jobs_a_second(service: BackgroundService, round_number: int) -> float:
-    texts = [f"{_EXAMPLE.read_text()}# {round_number} {number}\n" for number in range(_JOBS_IN_A_ROUND)]
+    texts = [f"{EXAMPLE.read_text()}# {round_number} {number}\n" for number in range(_JOBS_IN_A_ROUND)]
     with shardforge.Client(service.url) as client:
         started = time.perf_counter()
         for job in [client.submit(text) for text in texts]:

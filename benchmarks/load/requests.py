@@ -4,9 +4,7 @@ import asyncio
 import json
 import re
 import statistics
-import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,14 +14,14 @@ import onnx
 
 import shardforge
 from api_schemas.jobs import BuildSpec, Job
-from benchmarks.load.compiles import module_that_adds
+from benchmarks.load.compiles import EXAMPLE, module_that_adds
 from benchmarks.load.flood import requests_a_second
+from benchmarks.load.meanwhile import meanwhile
 from compiler.fingerprint import fingerprint
 from service.background import BackgroundService
 from store.connection import open_store
 from store.jobs import Admission, Submission
 
-_EXAMPLE = Path(__file__).parents[2] / "examples" / "mlp.tvmscript"
 _ROUNDS, _REQUESTS_IN_A_ROUND = 5, 3000
 _FEW_JOBS, _MANY_JOBS = 1000, 100_000
 _LISTINGS = ("", "state=succeeded", "state=failed", "name=oldest", "label=part=3")
@@ -32,7 +30,7 @@ _MODEL_BYTES = 500_000_000
 
 def hits(folder: Path) -> str:
     with BackgroundService(folder, "--workers=1") as service, shardforge.Client(service.url) as client:
-        job = client.wait(client.submit(text := _EXAMPLE.read_text()))
+        job = client.wait(client.submit(text := EXAMPLE.read_text()))
         asked = ("/healthz", b""), ("/v1/jobs", json.dumps({"module": {"text": text}, "target": job.target}).encode())
         rates = [
             [requests_a_second(service.url, *each, count=_REQUESTS_IN_A_ROUND) for each in asked]
@@ -109,19 +107,9 @@ def transfer(folder: Path) -> str:
 
 @contextmanager
 def _probing(url: str) -> Iterator[list[float]]:
-    done, waits = threading.Event(), list[float]()
-    with httpx.Client(trust_env=False, timeout=60) as http, ThreadPoolExecutor(1) as thread:
-
-        def probe() -> None:
-            while not done.wait(0.05):
-                waits.append(_seconds(http, url))
-
-        prober = thread.submit(probe)
-        try:
-            yield waits
-        finally:
-            done.set()
-        prober.result()
+    waits: list[float] = []
+    with httpx.Client(trust_env=False, timeout=60) as http, meanwhile(lambda: waits.append(_seconds(http, url)), 0.05):
+        yield waits
 
 
 def _seconds(http: httpx.Client, url: str) -> float:
